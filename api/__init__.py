@@ -1,0 +1,1 @@
+"""Quantized, pre-mixed training shards."""

@@ -1,0 +1,1 @@
+"""Training-time reading. Nothing here imports Beam, and frameworks load lazily."""

@@ -1,0 +1,1 @@
+"""Weights, quotas and the arithmetic order of the mixed stream."""

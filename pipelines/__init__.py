@@ -1,0 +1,1 @@
+"""The build graph, runner set-up, command line and report."""

@@ -1,0 +1,1 @@
+"""From a job and its input to tasks, quotas and shard cuts."""

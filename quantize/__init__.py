@@ -1,0 +1,1 @@
+"""Codecs: fitting them, packing with them and measuring what they lose."""

@@ -1,0 +1,23 @@
+"""Names that packmix reserves in batches and shards, and field metadata that it understands."""
+
+RESERVED_PREFIX = "_packmix_"
+
+# int32: the row's index in the metadata's `sources`. The only reserved column in shards.
+SOURCE = RESERVED_PREFIX + "source"
+# int32: the row's index in the plan's splits. The train split is 0.
+SPLIT = RESERVED_PREFIX + "split"
+# int64: the row's number within its source if the split is shuffled, or else within the split.
+ROW = RESERVED_PREFIX + "row"
+# float64: when the row occurs in its split's stream.
+TIME = RESERVED_PREFIX + "time"
+
+# The column that named input tables add.
+TABLE = "source"
+
+# A field with this metadata is struct<data: list<T>, shape: list<int32>>: one row-major array of
+# any shape in each row. Arrays of one shape use Arrow's fixed-shape tensor type.
+VARIABLE_TENSOR = {b"packmix.kind": b"variable_tensor"}
+
+# Loaders add these to batches.
+MASK = "_mask"
+LENGTH_SUFFIX = "_length"

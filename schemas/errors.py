@@ -1,0 +1,52 @@
+"""The errors that packmix raises. Each message says what is wrong, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PackmixError(Exception):
+    """Base of every error that packmix raises on purpose."""
+
+    exit_status = 1
+
+
+class JobError(PackmixError, ValueError):
+    """The job, or an argument, asks for something malformed or impossible."""
+
+    exit_status = 2
+
+
+class InputError(PackmixError, ValueError):
+    """The input data cannot be read, or does not fit the job."""
+
+    exit_status = 2
+
+
+class QualityError(PackmixError):
+    """A build exceeded one of the job's quality limits, and was not published."""
+
+    exit_status = 3
+
+
+class DatasetError(PackmixError):
+    """A stored dataset is missing, damaged or from a newer version."""
+
+
+class StorageError(PackmixError, OSError):
+    """A filesystem failed, after any retries."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Returns a hint naming the nearest choice, or else the first few choices."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    if nearest:
+        return f"did you mean {by_folded[nearest[0]]!r}?"
+    return f"choose from {some(by_folded.values())}" if by_folded else "there are none"
+
+
+def some(names: Iterable[object], most: int = 8) -> str:
+    """Quotes the first few of ``names`` for a message, and counts the rest."""
+    listed = list(names)
+    shown = ", ".join(map(repr, listed[:most]))
+    return shown if len(listed) <= most else f"{shown} and {len(listed) - most:,} more"

@@ -1,0 +1,13 @@
+"""Limits, set well above real use, beyond which packmix refuses at once."""
+
+MAX_JOB_BYTES = 16 << 20
+MAX_JOB_DEPTH = 32
+MAX_SOURCES = 100_000
+MAX_SPLITS = 1_000
+MAX_WIDTH = 65_536
+MAX_PCA_WIDTH = 4_096
+MAX_SHARDS = 1_000_000
+# A shard is put in order in memory.
+MAX_SHARD_BYTES = 1 << 30
+# Draw times are float64, which keeps a source's draws distinct well past this.
+MAX_ROWS = 10**14

@@ -1,0 +1,1 @@
+"""Filesystems, shard files, checksums, publishing and the cache."""
