@@ -3,6 +3,8 @@
 Job files give every scalar as text, so that `no` and `007` stay as typed; these models convert.
 """
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,8 +16,10 @@ from pydantic import (
     Field,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
-from .limits import MAX_ROWS, MAX_SHARD_BYTES
+from .errors import suggest
+from .limits import MAX_ROWS, MAX_SHARD_BYTES, MAX_SOURCES, MAX_SPLITS
 
 Scheme = Literal["auto", "global", "uniform", "quantile", "pca"]
 Missing = Literal["auto", "reserve", "impute"]
@@ -42,10 +46,44 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
+def _as_count(value: Any) -> Any:
+    """Reads `1e6` and `2.5e4`, and refuses `1.000`, which some write for a thousand."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[1-9]\d{0,2}([., ']\d{3})+", value):
+        digits = re.sub(r"\D", "", value)
+        raise ValueError(f"{value!r} is ambiguous; write it without separators, as in {digits}")
+    return Decimal(value) if re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value) else value
+
+
+def _as_bytes(value: Any) -> Any:
+    """Checks the whole text, since pydantic would read `1,5GB` as one byte."""
+    if not isinstance(value, str):
+        return value
+    sized = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]i?)b?", value, re.IGNORECASE)
+    if sized:
+        return f"{sized[1]}{sized[2]}B"
+    if not re.fullmatch(r"\d+(_\d+)* ?[bB]?|\d+(\.\d*)?[eE]\+?\d{1,2}", value):
+        raise ValueError(f"got {value!r}; give a size such as 64MB or 0.5GiB")
+    return int(Decimal(value.rstrip("bB ")))
+
+
+def _or_word(word: str, otherwise: str) -> BeforeValidator:
+    """For a key that takes a mapping or one word: explains any other word."""
+
+    def check(value: Any) -> Any:
+        if value != word and not isinstance(value, dict | BaseModel):
+            raise ValueError(f"got {value!r}; write `{word}`, or a mapping such as {otherwise}")
+        return value
+
+    return BeforeValidator(check)
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_tuple), AfterValidator(_distinct)]
-Count = Annotated[int, Field(ge=1, le=MAX_ROWS)]
+Count = Annotated[int, Field(ge=1, le=MAX_ROWS), BeforeValidator(_as_count)]
+ShardBytes = Annotated[ByteSize, Field(ge=1, le=MAX_SHARD_BYTES), BeforeValidator(_as_bytes)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -53,6 +91,19 @@ class Spec(BaseModel):
     """An immutable part of a job, in which unknown keys are errors."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        """Runs after a subclass has expanded its short form. A null stands for the default."""
+        if not isinstance(given, dict):
+            return given
+        fields = cls.model_fields
+        for key in given:
+            if key not in fields:
+                problem = f"unknown key {key!r}; {_hint_for_key(str(key), cls)}"
+                raise PydanticCustomError("unknown_key", "{text}", {"key": key, "text": problem})
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class Condition(Spec):
@@ -76,7 +127,7 @@ class Condition(Spec):
         return {
             "column": column,
             "operator": "==" if operator == "=" else operator,
-            "values": values,
+            "values": _as_tuple(values),
         }
 
     @model_validator(mode="after")
@@ -86,6 +137,18 @@ class Condition(Spec):
         if self.operator in ("<", "<=", ">", ">=") and self.values[0] is None:
             raise ValueError(f"{self.operator!r} cannot compare with null; use '==' or '!='")
         return self
+
+
+def _as_conditions(given: Any) -> Any:
+    """Lets a lone condition stand without the outer list."""
+    return (given,) if isinstance(given, str) or _starts_with_text(given) else given
+
+
+def _starts_with_text(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], str)
+
+
+Filter = Annotated[tuple[Condition, ...], BeforeValidator(_as_conditions)]
 
 
 class Limit(Spec):
@@ -113,7 +176,7 @@ class TableSpec(Spec):
 
     path: Names = ()
     format: Literal["auto", "parquet", "orca", "kaldi-egs", "kaldi-data"] = "auto"
-    filter: tuple[Condition, ...] = ()
+    filter: Filter = ()
     limit: Limit | None = None
     allow_missing: Names = ()
     train_table: Name | None = None
@@ -136,6 +199,8 @@ class InputSpec(TableSpec):
     def _check_paths(self) -> Self:
         if bool(self.path) == bool(self.sources):
             raise ValueError("give either `path` or `sources`")
+        if len(self.sources) > MAX_SOURCES:
+            raise ValueError(f"there are more than {MAX_SOURCES:,} `sources`; join some")
         for name, table in self.sources.items():
             if not table.path:
                 raise ValueError(f"source {name!r} needs a `path`")
@@ -172,6 +237,8 @@ class SplitSpec(Spec):
             raise ValueError("give either `column` or `hash`")
         if bool(self.hash) != bool(self.fractions):
             raise ValueError("`hash` and `fractions` go together; give both")
+        if len(self.fractions) > MAX_SPLITS:
+            raise ValueError(f"`fractions` names more than {MAX_SPLITS:,} splits; join some")
         if self.fractions and abs((total := sum(self.fractions.values())) - 1) > 1e-9:
             raise ValueError(f"`fractions` add up to {total:g}; make them add up to 1")
         if self.fractions and not self.fractions.get(self.train):
@@ -223,13 +290,15 @@ class MixSpec(Spec):
     beta: Annotated[tuple[Annotated[float, Field(ge=0)], ...], BeforeValidator(_as_tuple)] = ()
     size: SizeSpec = Field(default_factory=SizeSpec)
     weights: dict[Text, Any] | None = None
-    filter: tuple[Condition, ...] = ()
+    filter: Filter = ()
     rows: Count | Literal["all"] | None = None
     max_passes: Annotated[float, Field(gt=0)] | None = None
     round: Annotated[int, Field(ge=0, le=10**9)] = 0
 
     @model_validator(mode="after")
     def _check_weighting(self) -> Self:
+        if self.size.column and self.size.summary:
+            raise ValueError("`size` takes either `column` or `summary`; keep one")
         if self.weights is not None and (self.beta or self.size != SizeSpec()):
             raise ValueError("`weights` replaces `beta` and `size`; keep one or the other")
         return self
@@ -239,7 +308,7 @@ class ShardSpec(Spec):
     """The size and format of shard files."""
 
     rows: Count | None = None
-    bytes: Annotated[ByteSize, Field(ge=1, le=MAX_SHARD_BYTES)] | None = None
+    bytes: ShardBytes | None = None
     format: Literal["parquet", "tfrecord"] = "parquet"
 
     @model_validator(mode="after")
@@ -261,15 +330,41 @@ class Job(Spec):
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     columns: Names | None = None
     key: Name | None = None
-    split: SplitSpec | Literal["none"] = Field(default_factory=SplitSpec)
+    split: Annotated[SplitSpec | Literal["none"], _or_word("none", "{column: NAME}")] = Field(
+        default_factory=SplitSpec
+    )
     preprocessing_fn: Name | None = None
     transform_fn: Name | None = None
     pack: Annotated[tuple[PackSpec, ...], BeforeValidator(_one_or_many)] = ()
     codecs_from: Name | None = None
     quality: QualityLimits = Field(default_factory=QualityLimits)
-    mix: MixSpec | Literal["none"] = Field(default_factory=MixSpec)
+    mix: Annotated[MixSpec | Literal["none"], _or_word("none", "{by: [NAME]}")] = Field(
+        default_factory=MixSpec
+    )
     shards: ShardSpec = Field(default_factory=ShardSpec)
 
     @property
     def train_split(self) -> str:
         return "train" if self.split == "none" else self.split.train
+
+
+_SECTIONS: dict[str, type[Spec]] = {
+    "at the top level": Job,
+    "under `mix`": MixSpec,
+    "under `input`": InputSpec,
+    "in a group under `pack`": PackSpec,
+    "under `split`": SplitSpec,
+    "under `shards`": ShardSpec,
+    "under `quality`": QualityLimits,
+    "under `mix.size`": SizeSpec,
+    "under `input.chunk`": Chunking,
+}
+
+
+def _hint_for_key(key: str, spec: type[Spec]) -> str:
+    if ":" in key:
+        return "put a space after the colon"
+    if key != key.strip():
+        return "replace the no-break spaces around it with plain ones"
+    homes = [place for place, section in _SECTIONS.items() if key in section.model_fields]
+    return f"it belongs {' or '.join(homes)}" if homes else suggest(key, spec.model_fields)

@@ -2,6 +2,9 @@
 
 MAX_JOB_BYTES = 16 << 20
 MAX_JOB_DEPTH = 32
+# Keys and values in a job, with its aliases expanded.
+MAX_JOB_VALUES = 1_000_000
+MAX_SUMMARY_BYTES = 64 << 20
 MAX_SOURCES = 100_000
 MAX_SPLITS = 1_000
 MAX_WIDTH = 65_536

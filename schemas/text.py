@@ -1,0 +1,67 @@
+"""Decodes text files as editors and spreadsheets save them."""
+
+import codecs
+import re
+
+from .errors import InputError, PackmixError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_BINARY_KINDS = {
+    b"PK\x03\x04": "a spreadsheet workbook or zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "gzip-compressed",
+    b"PAR1": "a Parquet file",
+}
+# Any bytes decode as Windows-1252. These signs show that they were written as something else:
+# whole words outside ASCII, UTF-8 sequences, or the bytes of Mac Roman's and DOS's accents.
+_NOT_WESTERN = re.compile(
+    rb"[\x80-\xff]{3}|[\xc2-\xdf][\x80-\x9f\xa1-\xbf]|[\x81-\x84\x86-\x90\x98\x9a-\x9f]"
+    rb"|[A-Za-z][\x93-\x97\xa1-\xb3\xb5-\xbf][a-z]"
+)
+
+
+def decode_text(data: bytes, where: str, error: type[PackmixError] = InputError) -> str:
+    """Returns the text with plain newlines and no byte-order mark.
+
+    Reads UTF-8, UTF-16 and UTF-32, and Windows-1252 where the bytes look like Western text.
+    """
+    for magic, kind in _BINARY_KINDS.items():
+        if data.startswith(magic):
+            raise error(f"{where} is {kind}, not text; save it as plain UTF-8 text")
+    encoding = _declared_encoding(data)
+    try:
+        text = data.decode(encoding or "utf-8")
+    except UnicodeDecodeError as failure:
+        if encoding or _NOT_WESTERN.search(data):
+            line = data[: failure.start].decode(encoding or "utf-8", "replace").count("\n") + 1
+            raise error(
+                f"{where}, line {line}: the text is not valid {(encoding or 'utf-8').upper()}, "
+                "and its encoding cannot be told; save the file as UTF-8"
+            ) from None
+        text = data.decode("cp1252")
+    if "\0" in text:
+        raise error(f"{where} holds binary data, not text; save it as plain UTF-8 text")
+    # Joining files leaves marks at the start of later lines, and DOS tools end with Ctrl-Z.
+    text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").replace("\n\ufeff", "\n")
+    return text.rstrip("\x1a")
+
+
+def _declared_encoding(data: bytes) -> str | None:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, wide encodings show by the zero bytes of their first, ASCII, characters.
+    zeros = tuple(byte == 0 for byte in data[:4])
+    return {
+        (False, True, True, True): "utf-32-le",
+        (True, True, True, False): "utf-32-be",
+        (False, True, False, True): "utf-16-le",
+        (True, False, True, False): "utf-16-be",
+    }.get(zeros)
