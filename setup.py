@@ -33,6 +33,7 @@ setup(
         "click>=8.2,<9",
         "jinja2>=3.1,<4",
         "numpy>=2.2,<3",
+        "packaging>=24,<30",
         "pyarrow>=25,<26",
         "pydantic>=2.11,<3",
         "pyyaml>=6,<7",
@@ -45,7 +46,8 @@ setup(
         "dataflow": ["apache-beam[gcp]>=2.78,<2.79"],
         "jax": ["clu>=0.0.12,<0.1", "jax>=0.10,<0.11"],
         "tensorflow": ["tensorflow>=2.21,<3"],
-        "tft": ["tensorflow-transform>=1.21,<1.22"],
+        "tfrecord": ["google-crc32c>=1.5,<2", "tfx-bsl>=1.21,<1.22"],
+        "tft": ["google-crc32c>=1.5,<2", "tensorflow-transform>=1.21,<1.22"],
         "torch": ["torch>=2.6,<3", "torchdata>=0.11,<0.12"],
     },
 )
