@@ -1,0 +1,47 @@
+"""The few operations that every kind of filesystem provides. `Location` builds the rest on them."""
+
+import re
+import uuid
+from typing import NamedTuple, Protocol, TypeAlias
+
+import pyarrow as pa
+
+Bytes: TypeAlias = bytes | bytearray | memoryview | pa.Buffer
+
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{16}\.packmix-partial")
+
+
+class Entry(NamedTuple):
+    """A file or folder, named relative to the folder that was listed."""
+
+    name: str
+    is_folder: bool
+    size: int = 0
+    mtime_ns: int = 0
+
+
+class Backend(Protocol):
+    """One path in one filesystem. Each operation is safe to repeat after a failure."""
+
+    def open(self) -> pa.NativeFile: ...
+
+    def write(self, data: Bytes) -> None: ...
+
+    def describe(self) -> Entry | None: ...
+
+    def entries(self, *, recursive: bool, follow_links: bool) -> list[Entry]: ...
+
+    def delete(self) -> None: ...
+
+    def delete_if_empty(self) -> None: ...
+
+
+def partial_path(path: str) -> str:
+    """Returns a fresh hidden name beside `path`, to write under before renaming."""
+    folder, slash, name = path.rpartition("/")
+    return f"{folder}{slash}.{name}.{uuid.uuid4().hex[:16]}.packmix-partial"
+
+
+def is_partial(path: str) -> bool:
+    """Tells whether this is a file that packmix began to write."""
+    return _PARTIAL.fullmatch(path.rpartition("/")[2]) is not None

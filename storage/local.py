@@ -1,0 +1,128 @@
+"""Local files, with writes that survive a power cut and leave nothing behind when they fail."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from .backend import Bytes, Entry, partial_path
+
+
+class LocalBackend(NamedTuple):
+    path: str
+
+    def open(self) -> pa.NativeFile:
+        try:
+            # Opening a named pipe would wait for ever.
+            is_file = stat.S_ISREG(os.stat(self.path).st_mode)
+        except NotADirectoryError:
+            raise FileNotFoundError(self.path) from None
+        if not is_file:
+            raise OSError("Not a regular file")
+        return pa.OSFile(self.path)
+
+    def write(self, data: Bytes) -> None:
+        partial = partial_path(self.path)
+        try:
+            with open(create_file(partial), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, self.path)
+        except BaseException:
+            with suppress(OSError):
+                os.remove(partial)
+            raise
+        _sync_folder(os.path.dirname(self.path))
+
+    def describe(self) -> Entry | None:
+        try:
+            return _entry("", os.stat(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def entries(self, *, recursive: bool, follow_links: bool) -> list[Entry]:
+        return list(_walk(self.path, "", recursive, follow_links, frozenset()))
+
+    def delete(self) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.remove(self.path)
+
+    def delete_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+
+def create_file(path: str) -> int:
+    """Creates a new file, and any folders above it, and returns its descriptor."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+    # Another build, as it tidies up, may remove an empty folder that this one has just made.
+    for _ in range(8):
+        with suppress(FileNotFoundError):
+            make_folder(os.path.dirname(path))
+            return os.open(path, flags, 0o666)
+    raise OSError(f"its folder {os.path.dirname(path)} cannot be created")
+
+
+def make_folder(path: str) -> None:
+    """Like `os.makedirs`, but durable."""
+    if not path or os.path.isdir(path):
+        return
+    make_folder(os.path.dirname(path))
+    # If a file has the name, whatever is created inside it fails next.
+    with suppress(FileExistsError):
+        os.mkdir(path)
+    _sync_folder(os.path.dirname(path))
+
+
+def _sync_folder(path: str) -> None:
+    try:
+        descriptor = os.open(path or ".", os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE filesystems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _entry(name: str, status: os.stat_result) -> Entry:
+    return Entry(name, stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns)
+
+
+def _walk(
+    folder: str, prefix: str, recursive: bool, follow_links: bool, above: frozenset[tuple[int, int]]
+) -> Iterator[Entry]:
+    try:
+        own = os.stat(folder)
+        with os.scandir(folder) as scan:
+            children = list(scan)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    above |= {(own.st_dev, own.st_ino)}
+    for child in children:
+        if not follow_links and child.is_symlink():
+            continue
+        try:
+            status = child.stat()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ELOOP):
+                raise
+            if not child.is_symlink():
+                continue
+            # A broken link is listed, so that reading it fails instead of its rows going missing.
+            status = child.stat(follow_symlinks=False)
+        entry = _entry(prefix + child.name, status)
+        if entry.is_folder and (status.st_dev, status.st_ino) in above:
+            continue
+        yield entry
+        if entry.is_folder and recursive:
+            yield from _walk(child.path, f"{entry.name}/", recursive, follow_links, above)

@@ -1,0 +1,141 @@
+"""Files behind an Arrow filesystem: S3, GCS, or one that the caller supplies."""
+
+import io
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.fs
+
+from ..schemas.errors import StorageError
+from .backend import Bytes, Entry, partial_path
+from .failures import attempt
+from .filesystems import store_kind
+
+SECOND_NS = 1_000_000_000
+
+
+class ArrowBackend(NamedTuple):
+    filesystem: pyarrow.fs.FileSystem
+    path: str
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def write(self, data: Bytes) -> None:
+        if store_kind(self.filesystem):
+            # Arrow cannot abandon an upload: one interrupted by Ctrl-C would be completed, short,
+            # when its stream is collected. Signals interrupt only the main thread.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(self._upload, self.path, data).result()
+            return
+        if folder := self.path.rpartition("/")[0]:
+            self.filesystem.create_dir(folder)
+        partial = partial_path(self.path)
+        try:
+            self._upload(partial, data)
+            self.filesystem.move(partial, self.path)
+        except BaseException:
+            with suppress(OSError):
+                self.filesystem.delete_file(partial)
+            raise
+
+    def describe(self) -> Entry | None:
+        info = self.filesystem.get_file_info(self.path)
+        if info.type == pyarrow.fs.FileType.NotFound:
+            return None
+        return _entry("", info, self._tick_ns())
+
+    def entries(self, *, recursive: bool, follow_links: bool) -> list[Entry]:
+        selector = pyarrow.fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)
+        try:
+            found = self.filesystem.get_file_info(selector)
+        except OSError as error:
+            if isinstance(error, NotADirectoryError) or "to list a file" in str(error):
+                return []
+            raise
+        # Some filesystems answer with a leading slash, whether or not they were asked with one.
+        base, tick_ns = self.path.strip("/"), self._tick_ns()
+        named = ((info.path.strip("/").removeprefix(base).lstrip("/"), info) for info in found)
+        return [_entry(name, info, tick_ns) for name, info in named if name]
+
+    def delete(self) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.delete_file(self.path)
+
+    def delete_if_empty(self) -> None:
+        if all(entry.is_folder for entry in self.entries(recursive=True, follow_links=True)):
+            with suppress(FileNotFoundError):
+                self.filesystem.delete_dir(self.path)
+
+    def _upload(self, path: str, data: Bytes) -> None:
+        with self.filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(data)
+
+    def _tick_ns(self) -> int:
+        # S3 describes one object in whole seconds, though some servers' listings are finer.
+        return SECOND_NS if store_kind(self.filesystem) == "s3" else 1
+
+
+def _entry(name: str, info: pyarrow.fs.FileInfo, tick_ns: int) -> Entry:
+    if info.type == pyarrow.fs.FileType.Directory:
+        return Entry(name, is_folder=True)
+    return Entry(name, False, info.size or 0, (info.mtime_ns or 0) // tick_ns * tick_ns)
+
+
+class RetryingFile(io.RawIOBase):
+    """A remote file that fetches exactly the ranges asked for, and again if a fetch fails."""
+
+    def __init__(self, uri: str, backend: Callable[[], ArrowBackend]) -> None:
+        self._uri = uri
+        self._backend = backend
+        self._opened_by, self._file = attempt("open", uri, self._open, retry=True)
+        self._size = int(self._file.size())
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self._size - self._position
+        length = left if size is None or size < 0 else min(size, left)
+        if length <= 0:
+            return b""
+        data = attempt("read", self._uri, lambda: self._fetch(length), retry=True)
+        self._position += length
+        return data
+
+    def close(self) -> None:
+        self._file = None
+        super().close()
+
+    def _open(self) -> tuple[pyarrow.fs.FileSystem, pa.NativeFile]:
+        backend = self._backend()
+        return backend.filesystem, backend.open()
+
+    def _fetch(self, length: int) -> bytes:
+        file, self._file = self._file, None
+        # After a fork there is a new client, and the old one's connections are the parent's.
+        if file is None or (
+            store_kind(self._opened_by) and self._backend().filesystem is not self._opened_by
+        ):
+            self._opened_by, file = self._open()
+            if file.size() != self._size:
+                raise StorageError(f"{self._uri} changed while it was being read; try again")
+        data: bytes = file.read_at(length, self._position)
+        if len(data) != length:
+            raise OSError(f"received {len(data):,} of {length:,} bytes")
+        self._file = file
+        return data
