@@ -67,7 +67,7 @@ def attempt(action: str, where: object, operation: Callable[[], T], *, retry: bo
             raise
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such file", str(where)) from None
-        except (OSError, pa.ArrowInvalid) as error:
+        except (OSError, pa.ArrowException) as error:
             if not retry or _remedy(error, where) or isinstance(error, pa.ArrowInvalid):
                 raise explain(action, where, error) from error
             if not delays:
