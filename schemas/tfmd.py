@@ -22,15 +22,6 @@ _UNIX_FORMATS = {
 }
 
 
-def columns_with_nulls(table: pa.Table) -> frozenset[str]:
-    """Names the columns that have a null row, for `schema_files`."""
-    return frozenset(
-        name
-        for name, column in zip(table.column_names, table.columns, strict=True)
-        if column.null_count
-    )
-
-
 def schema_files(
     logical: pa.Schema,
     physical: pa.Schema,

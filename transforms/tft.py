@@ -1,0 +1,88 @@
+"""Applies a saved TensorFlow Transform function to record batches."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+import tensorflow as tf
+import tensorflow_transform as tft
+from apache_beam.utils.shared import Shared
+from tensorflow_transform.saved.saved_transform_io_v2 import SavedModelLoader
+from tfx_bsl.tfxio.tensor_adapter import TensorAdapter
+
+from ..schemas.columns import RESERVED_PREFIX
+from ..schemas.errors import InputError
+from ..storage.location import Location
+from ..storage.transform_fn import SavedTransformFn
+from .tft_signature import Signature
+from .tft_tensors import adapter_config, input_batch, output_column
+
+
+class ApplyTransformFn(beam.PTransform):
+    """Turns each batch into one with the columns of `schema`, and the same rows in the same order.
+
+    Columns of `schema` that the function does not compute are copied from the input, as are the
+    reserved columns and the schema metadata. Each worker fetches `folder` for itself.
+    """
+
+    def __init__(self, folder: Location, signature: Signature, schema: pa.Schema):
+        super().__init__()
+        self._apply = _Apply(folder, signature, schema)
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        return batches | beam.ParDo(self._apply).with_output_types(pa.RecordBatch)
+
+
+class _Model:
+    """A transform_fn, loaded from a private local copy. Threads may share it."""
+
+    def __init__(self, folder: Location, signature: Signature):
+        self._signature = signature
+        # Vocabularies may be read lazily, so the copy lasts as long as the model.
+        local = tempfile.mkdtemp(prefix="packmix-tft-")
+        weakref.finalize(self, shutil.rmtree, local, ignore_errors=True)
+        SavedTransformFn.find(folder).copy_to(Location(local))
+        self._model = SavedModelLoader(f"{local}/{tft.TFTransformOutput.TRANSFORM_FN_DIR}")
+        self._model.finalize(signature.fed, signature.outputs.names)
+        self._adapter = TensorAdapter(adapter_config(signature.fed))
+
+    def outputs(self, batch: pa.RecordBatch) -> dict[str, pa.Array]:
+        inputs = self._adapter.ToBatchTensors(input_batch(batch, self._signature.fed))
+        try:
+            tensors = self._model.apply_transform_model(inputs)
+        except tf.errors.InvalidArgumentError as error:
+            raise InputError(
+                f"the preprocessing failed on the input: {' '.join(error.message.split())[-400:]}"
+            ) from None
+        return {
+            field.name: output_column(field, tensors[field.name], batch.num_rows)
+            for field in self._signature.outputs
+        }
+
+
+class _Apply(beam.DoFn):
+    def __init__(self, folder: Location, signature: Signature, schema: pa.Schema):
+        self._folder, self._signature, self._schema = folder, signature, schema
+        self._shared = Shared()
+        self._model: Any = None
+
+    def process(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        computed = {field.name: pa.nulls(0, field.type) for field in self._signature.outputs}
+        if computed and batch.num_rows:
+            self._model = self._model or self._shared.acquire(self._load, tag=str(self._folder))
+            computed = self._model.outputs(batch)
+        reserved = [name for name in batch.schema.names if name.startswith(RESERVED_PREFIX)]
+        names = [*self._schema.names, *reserved]
+        # A copied column keeps the batch's own field, in which dictionaries are decoded.
+        fields = [
+            (self._schema if name in computed else batch.schema).field(name) for name in names
+        ]
+        columns = [computed[name] if name in computed else batch.column(name) for name in names]
+        yield pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields, batch.schema.metadata))
+
+    def _load(self) -> _Model:
+        return _Model(self._folder, self._signature)

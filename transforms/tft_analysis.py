@@ -1,0 +1,111 @@
+"""Runs a preprocessing function's analyzers, and saves the transform_fn.
+
+TensorFlow Transform passes files between workers through TensorFlow's own filesystems. Where the
+workers share none of those, as on a cluster that writes to S3, they store the analyzed columns in
+the output, and the launcher analyzes them.
+"""
+
+import json
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+import tensorflow as tf
+import tensorflow_transform.beam as tft_beam
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from ..storage.location import Location
+from ..storage.transform_fn import SavedTransformFn
+from .tft_signature import Signature
+from .tft_tensors import Input, adapter_config, input_batch
+
+_MANIFEST = "batches.json"
+
+
+def analyze(
+    function: Callable[..., Any],
+    signature: Signature,
+    folder: Location,
+    run: Callable[[Callable[[beam.PCollection], None]], None],
+) -> None:
+    """Saves the transform_fn in `folder`. `run` runs a pipeline over the train batches."""
+    stored = folder / "_analysis"
+    with tempfile.TemporaryDirectory(prefix="packmix-tft-") as local:
+        workspace: str | None = None
+
+        def add_steps(batches: beam.PCollection) -> None:
+            nonlocal workspace
+            inputs = batches | "ToTensors" >> beam.FlatMap(_analyzer_inputs, signature.analyzed)
+            if isinstance(batches.pipeline.runner, FnApiRunner):
+                workspace = local
+            elif _tensorflow_reaches(stored):
+                workspace = str(stored)
+            if workspace:
+                _add_analysis(inputs, function, signature, workspace)
+            else:
+                _add_storing(inputs, stored)
+
+        run(add_steps)
+        if workspace is None:
+            workspace = local
+            names = json.loads((stored / _MANIFEST).read())
+            with beam.Pipeline(FnApiRunner(), PipelineOptions([])) as pipeline:
+                inputs = pipeline | beam.Create(names) | beam.Map(_load_batch, stored)
+                _add_analysis(inputs, function, signature, workspace)
+        SavedTransformFn.find(Location(workspace) / "saved").copy_to(folder)
+    signature.write(folder)
+    for entry in stored.list():
+        (stored / stored.relative(entry.uri)).delete()
+    stored.delete_if_empty()
+
+
+def _tensorflow_reaches(folder: Location) -> bool:
+    schemes = tf.io.gfile.get_registered_schemes()
+    return folder.filesystem is None and str(folder).startswith("gs://") and "gs" in schemes
+
+
+def _analyzer_inputs(
+    batch: pa.RecordBatch, inputs: Mapping[str, Input]
+) -> Iterator[pa.RecordBatch]:
+    if batch.num_rows and inputs:
+        yield input_batch(batch, inputs)
+
+
+def _add_analysis(
+    inputs: beam.PCollection, function: Callable[..., Any], signature: Signature, workspace: str
+) -> None:
+    config = adapter_config(signature.analyzed, among=signature.inputs)
+    with tft_beam.Context(temp_dir=f"{workspace}/temp", force_tf_compat_v1=False):
+        transform_fn = (inputs, config) | "Analyze" >> tft_beam.AnalyzeDataset(function)
+        _ = transform_fn | "Save" >> tft_beam.WriteTransformFn(f"{workspace}/saved")
+
+
+def _add_storing(inputs: beam.PCollection, folder: Location) -> None:
+    # A retried bundle leaves extra files, so only those that reach the manifest count.
+    _ = (
+        inputs
+        | "StoreBatches" >> beam.Map(_store_batch, folder)
+        | "ListBatches" >> beam.combiners.ToList()
+        | "StoreManifest" >> beam.Map(_store_manifest, folder)
+    )
+
+
+def _store_batch(batch: pa.RecordBatch, folder: Location) -> str:
+    name = f"{uuid.uuid4().hex}.arrow"
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    (folder / name).write(sink.getvalue())
+    return name
+
+
+def _store_manifest(names: list[str], folder: Location) -> None:
+    (folder / _MANIFEST).write(json.dumps(names).encode())
+
+
+def _load_batch(name: str, folder: Location) -> pa.RecordBatch:
+    return pa.ipc.open_stream((folder / name).read()).read_next_batch()
