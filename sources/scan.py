@@ -1,6 +1,6 @@
 """What every input format gives the planner: a schema, and pieces that workers can read."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from ..schemas.errors import InputError
 from ..schemas.metadata import Notice
 from ..storage.location import FileEntry
 
@@ -55,3 +56,11 @@ class Scan:
     # Facts for `Dataset.info`, as JSON values.
     info: Mapping[str, Any] = field(default_factory=dict)
     notices: Sequence[Notice] = ()
+    # Why a column of the schema cannot be read, such as files that disagree about its type.
+    problems: Mapping[str, str] = field(default_factory=dict)
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        """Raises InputError if one of these columns cannot be read. Unknown names are ignored."""
+        for name in names:
+            if name in self.problems:
+                raise InputError(self.problems[name])

@@ -1,0 +1,137 @@
+"""Reads any piece of the input as batches of the scan's schema."""
+
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..schemas.errors import InputError
+from .arrow_types import children, decoded, storage
+from .int96 import to_timestamps
+from .orca import ArrayField, decode_arrays
+from .parquet_reader import Decoding, read_row_groups
+from .scan import BATCH_BYTES, Piece, Reader
+
+
+class ParquetSpan(NamedTuple):
+    groups: range
+    decoding: Decoding
+    arrays: tuple[ArrayField, ...] = ()
+
+
+class ForeignSpan(NamedTuple):
+    """A piece of a table in another format, which has its own reader."""
+
+    table: str
+    inner: Hashable
+
+
+@dataclass(frozen=True)
+class InputReader:
+    """Adds constants and absent columns to each file's rows, and widens their types."""
+
+    # As an IPC message, which pickles far faster than a wide schema does.
+    serialized_schema: bytes
+    foreign: Mapping[str, tuple[Reader, pa.Schema]]
+
+    def read(self, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        schema, positions = _select(self.serialized_schema, tuple(columns))
+        stored = [name for name in columns if name not in piece.constants]
+        span = piece.span
+        int96: tuple[str, ...] = ()
+        if isinstance(span, ParquetSpan):
+            size = int(piece.column_bytes[positions].sum())
+            batches = read_row_groups(piece.file, span.decoding, span.groups, stored, size)
+            arrays = [array for array in span.arrays if array.name in stored]
+            batches = decode_arrays(batches, arrays, piece.file.uri) if arrays else batches
+            int96 = span.decoding.int96
+        else:
+            batches = self._read_foreign(piece, stored)
+        rows = 0
+        for batch in batches:
+            rows += batch.num_rows
+            if rows > piece.rows:
+                break
+            yield from _cut(_conform(batch, schema, piece, int96))
+        if rows != piece.rows:
+            raise InputError(
+                f"{piece.file.uri} does not hold the number of rows that it declares; "
+                "rewrite the file, or move it out of the input"
+            )
+
+    def _read_foreign(self, piece: Piece, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        assert isinstance(piece.span, ForeignSpan)
+        reader, own = self.foreign[piece.span.table]
+        _, positions = _select(self.serialized_schema, tuple(own.names))
+        inner = Piece(
+            piece.file, piece.rows, piece.constants, piece.column_bytes[positions], piece.span.inner
+        )
+        # One column at least, or the batches could not tell their rows.
+        return reader.read(inner, [name for name in columns if name in own.names] or own.names[:1])
+
+
+@functools.lru_cache(maxsize=16)
+def _select(serialized: bytes, columns: tuple[str, ...]) -> tuple[pa.Schema, list[int]]:
+    """Returns the batches' schema, and the place of each of its columns in the scan's."""
+    whole = pa.ipc.read_schema(pa.py_buffer(serialized))
+    position = {name: index for index, name in enumerate(whole.names)}
+    positions = [position[name] for name in columns]
+    fields = map(whole.field, positions)
+    return pa.schema([field.with_type(decoded(field.type)) for field in fields]), positions
+
+
+def _conform(
+    batch: pa.RecordBatch, schema: pa.Schema, piece: Piece, int96: tuple[str, ...]
+) -> pa.RecordBatch:
+    if not schema.names:
+        return batch.select([])
+    found = dict(zip(batch.schema.names, batch.columns, strict=True))
+    arrays = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        if (text := piece.constants.get(name)) is not None:
+            array = _repeat(text, batch.num_rows)
+        elif name in found and name not in piece.constants:
+            array = found[name]
+        else:
+            array = pa.nulls(batch.num_rows, kind)
+        try:
+            array = to_timestamps(array, kind) if name in int96 else array
+            arrays.append(array if array.type == kind else _cast(array, kind))
+        except (ValueError, pa.ArrowException) as error:
+            raise InputError(
+                f"column {name!r} of {piece.file.uri} cannot be read as {kind}, the type that the "
+                f"input's files share ({error}); rewrite the files with one type that fits, or "
+                "leave the column out by listing the others in `columns`"
+            ) from None
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Casts with Arrow's checks, so that no value changes."""
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    if isinstance(array.type, pa.BaseExtensionType):
+        array = array.storage
+    if children(kind) and isinstance(kind, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(kind, array.cast(storage(kind)))
+    return array.cast(kind)
+
+
+def _repeat(text: str, rows: int) -> pa.Array:
+    # From buffers, since building an array from Python values imports pandas.
+    data = text.encode()
+    offsets = np.arange(rows + 1, dtype=np.int32) * len(data)
+    return pa.StringArray.from_buffers(rows, pa.py_buffer(offsets), pa.py_buffer(data * rows))
+
+
+def _cut(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Divides a batch whose rows turned out far larger than the estimate."""
+    limit = 2 * BATCH_BYTES
+    if batch.num_rows > 1 and batch.get_total_buffer_size() > limit and batch.nbytes > limit:
+        yield from _cut(batch.slice(0, batch.num_rows // 2))
+        yield from _cut(batch.slice(batch.num_rows // 2))
+    elif batch.num_rows:
+        yield batch

@@ -1,0 +1,112 @@
+"""One schema for many files, whatever their order."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ..schemas.columns import RESERVED_PREFIX
+from ..schemas.errors import some
+from ..schemas.metadata import Notice
+from .arrow_types import common_field, loosened
+
+_LEAVE_OUT = "or leave the column out by listing the others in `columns`"
+
+
+@dataclass
+class Family:
+    """Files that have the same columns and constants, and the same settings."""
+
+    schema: pa.Schema
+    constants: tuple[str, ...]
+    allow_missing: tuple[str, ...]
+    files: list[str] = field(default_factory=list)
+
+
+class Unified(NamedTuple):
+    schema: pa.Schema
+    problems: dict[str, str]
+    notices: list[Notice]
+
+
+def unify(families: Sequence[Family]) -> Unified:
+    """Joins schemas. A column that cannot be joined stays in, with its problem noted."""
+    ordered = sorted(families, key=lambda f: (-len(f.schema), f.schema.names, f.constants))
+    holders: dict[str, list[tuple[pa.Field, Family]]] = {}
+    problems: dict[str, str] = {}
+    for family in ordered:
+        for column in family.schema:
+            if column.name in family.constants:
+                continue
+            held = holders.setdefault(column.name, [])
+            if not held or held[-1][1] is not family:
+                held.append((column, family))
+                continue
+            problems[column.name] = (
+                f"{_name_files([family])} has several columns named {column.name!r}; "
+                f"rename them, {_LEAVE_OUT}"
+            )
+    for family in ordered:
+        for name in family.constants:
+            holders.setdefault(name, []).append((pa.field(name, pa.string()), family))
+
+    fields, widened = [], []
+    for name, held in holders.items():
+        columns = [column for column, _ in held]
+        first = columns[0]
+        if all(column.equals(first, check_metadata=True) for column in columns[1:]):
+            common = first
+        elif (common := common_field(columns)) is None:
+            problems.setdefault(name, _conflict(name, held))
+            common = min(columns, key=lambda column: str(column.type))
+        elif any(column.type not in (common.type, pa.null()) for column in columns):
+            widened.append(common)
+        if len(held) < len(families):
+            common = common.with_type(loosened(common.type)).with_nullable(True)
+            having = {id(family): family for _, family in held}
+            lacking = [f for f in ordered if id(f) not in having and name not in f.allow_missing]
+            if lacking:
+                problems.setdefault(name, _absence(name, list(having.values()), lacking))
+        if name.startswith(RESERVED_PREFIX):
+            problems[name] = (
+                f"column {name!r} of {_name_files([family for _, family in held])} starts with "
+                f"{RESERVED_PREFIX!r}, which packmix reserves; rename it, {_LEAVE_OUT}"
+            )
+        fields.append(common)
+    return Unified(pa.schema(fields), problems, [_widening(widened)] if widened else [])
+
+
+def _name_files(families: Sequence[Family]) -> str:
+    files = [file for family in families for file in family.files]
+    more = len(files) - 1
+    return min(files) + (f" (and {more:,} more file{'s' * (more > 1)})" if more else "")
+
+
+def _conflict(name: str, held: list[tuple[pa.Field, Family]]) -> str:
+    by_type = defaultdict(list)
+    for column, family in held:
+        if not pa.types.is_null(column.type):
+            by_type[str(column.type)].append(family)
+    shown = ", ".join(f"{kind} in {_name_files(by_type[kind])}" for kind in sorted(by_type)[:6])
+    return (
+        f"column {name!r} has types that do not agree: {shown}; "
+        f"rewrite the files with one type, {_LEAVE_OUT}"
+    )
+
+
+def _absence(name: str, having: list[Family], lacking: list[Family]) -> str:
+    return (
+        f"column {name!r} is in {_name_files(having)} but not in {_name_files(lacking)}; "
+        f"add it to `input.allow_missing` to read it as null there, {_LEAVE_OUT}"
+    )
+
+
+def _widening(fields: list[pa.Field]) -> Notice:
+    shown = some(f"{column.name}: {column.type}" for column in fields)
+    return Notice(
+        kind="widened_columns",
+        message=f"Input files differ in some column types, which are widened to {shown}.",
+        names=tuple(column.name for column in fields),
+    )
