@@ -5,7 +5,7 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run the tests marked `full`")
+    parser.addoption("--all", action="store_true", help="also run the tests in tests/full")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Sets up what the tests need, then runs them: scripts/test.sh [--all] [pytest arguments]
+# --all adds the tests of frameworks and servers, which need several GB of packages and Java.
+set -euo pipefail
+root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
+
+# The data folder is named relative to where the caller stands, and pytest runs in the checkout.
+if [[ -n ${PACKMIX_TEST_DATA:-} && $PACKMIX_TEST_DATA != /* ]]; then
+  export PACKMIX_TEST_DATA=$PWD/$PACKMIX_TEST_DATA
+fi
+cd "$root"
+source scripts/tools.sh
+
+name=core
+for argument in "$@"; do
+  if [[ $argument == --all ]]; then name=all; fi
+done
+if [[ $name == all ]]; then
+  need_command git git
+  scripts/flink/fetch.sh >/dev/null
+  scripts/venv.sh airflow >/dev/null
+fi
+bin=$(scripts/venv.sh "$name")
+
+export PATH=$bin:$PATH
+exec python -m pytest --numprocesses auto --dist loadfile "$@"

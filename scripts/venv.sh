@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Makes one of the project's environments, unless it is up to date, and prints its bin folder.
+#
+#   scripts/venv.sh base      packmix, plus the extras listed in PACKMIX_EXTRAS (such as tft,jax)
+#   scripts/venv.sh core      packmix, and what the core tests need
+#   scripts/venv.sh all       packmix with every extra, the linters and the test servers
+#   scripts/venv.sh airflow   Airflow alone, whose requirements clash with Beam's
+set -euo pipefail
+CDPATH='' cd -- "$(dirname -- "$0")/.."
+source scripts/tools.sh
+
+name=${1:-}
+python='>=3.11'
+case $name in
+  base) install=(-c requirements/lock.txt -e ".${PACKMIX_EXTRAS:+[$PACKMIX_EXTRAS]}") ;;
+  core) install=(-c requirements/lock.txt -e . -r requirements/core.in) ;;
+  all)
+    python='>=3.11,<3.14' # TensorFlow has no wheels for later versions.
+    install=(-c requirements/lock.txt -e . -r setup.py --all-extras)
+    install+=(-r requirements/core.in -r requirements/all.in)
+    ;;
+  airflow) install=(-c requirements/airflow-lock.txt -r requirements/airflow.in) ;;
+  *)
+    echo "usage: scripts/venv.sh base|core|all|airflow" >&2
+    exit 2
+    ;;
+esac
+
+venv=$PWD/.venv-$name
+# The path is part of the stamp because an environment does not survive a move.
+stamp=$({ echo "$venv ${install[*]}" && cat setup.py pyproject.toml requirements/*; } | cksum)
+
+is_ready() {
+  [[ -x $venv/bin/python && -f $venv/stamp && $(<"$venv/stamp") == "$stamp" ]]
+}
+
+if ! is_ready; then
+  lock_tools
+  if ! is_ready; then
+    echo "Setting up $venv; later runs reuse it." >&2
+    find_uv
+    # The stamp goes first and comes back last, so that an interrupted set-up starts again.
+    rm -f "$venv/stamp"
+    rm -rf "$venv"
+    "$uv" venv --quiet --no-project --python "$python" "$venv" >&2
+    "$uv" pip install --quiet --python "$venv" --compile-bytecode "${install[@]}" >&2
+    echo "$stamp" >"$venv/stamp"
+  fi
+fi
+echo "$venv/bin"
