@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 from apache_beam.options import pipeline_options
@@ -65,9 +66,21 @@ def prepare_remote(
         # Workers install these in order, so the launcher's versions have the last word.
         wheel = write_worker_wheel(Path(folder), extras)
         setup.extra_packages = [*(users_packages or ()), str(wheel)]
+        if not util.find_spec("pip"):
+            # Beam would run `pip freeze` for its logs, and warn that it could not.
+            debug = options.view_as(pipeline_options.DebugOptions)
+            debug.add_experiment("disable_logging_submission_environment")
+
+        # Beam warns that any staged wheel may not suit the workers' platform; this one is pure.
+        def about_other_files(record: logging.LogRecord) -> bool:
+            return str(wheel) not in record.getMessage()
+
+        stager_log = logging.getLogger("apache_beam.runners.portability.stager")
+        stager_log.addFilter(about_other_files)
         try:
             yield
         finally:
+            stager_log.removeFilter(about_other_files)
             setup.extra_packages = users_packages
 
 
