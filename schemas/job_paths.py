@@ -19,7 +19,7 @@ def anchor_paths(job: dict[str, Any], folder: str) -> None:
     """Starts each relative path of an unvalidated job at `folder`, in place."""
 
     def plain(path: str) -> str:
-        return _absolute(path, folder)
+        return absolute_path(path, folder)
 
     def function(name: str) -> str:
         file = _PYTHON_FILE.fullmatch(name)
@@ -29,7 +29,7 @@ def anchor_paths(job: dict[str, Any], folder: str) -> None:
         # An input that exists is taken literally. Any other is a glob, in which the folder's own
         # name must not match its neighbours.
         literal = plain(path)
-        return literal if os.path.lexists(literal) else _absolute(path, _escape(folder))
+        return literal if os.path.lexists(literal) else absolute_path(path, _escape(folder))
 
     def table(parent: Any, key: str) -> None:
         _replace(parent, key, pattern)
@@ -60,7 +60,7 @@ def _replace(node: Any, key: str, change: Callable[[str], str]) -> None:
         node[key] = [*map(changed, given)] if isinstance(given, list) else changed(given)
 
 
-def _absolute(path: str, folder: str) -> str:
+def absolute_path(path: str, folder: str) -> str:
     if is_uri(path):
         return path
     path = os.path.expanduser(path)

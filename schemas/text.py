@@ -27,7 +27,9 @@ _NOT_WESTERN = re.compile(
 )
 
 
-def decode_text(data: bytes, where: str, error: type[PackmixError] = InputError) -> str:
+def decode_text(
+    data: bytes, where: str, error: type[PackmixError] = InputError, first_line: int = 1
+) -> str:
     """Returns the text with plain newlines and no byte-order mark.
 
     Reads UTF-8, UTF-16 and UTF-32, and Windows-1252 where the bytes look like Western text.
@@ -40,7 +42,10 @@ def decode_text(data: bytes, where: str, error: type[PackmixError] = InputError)
         text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as failure:
         if encoding or _NOT_WESTERN.search(data):
-            line = data[: failure.start].decode(encoding or "utf-8", "replace").count("\n") + 1
+            line = (
+                data[: failure.start].decode(encoding or "utf-8", "replace").count("\n")
+                + first_line
+            )
             raise error(
                 f"{where}, line {line}: the text is not valid {(encoding or 'utf-8').upper()}, "
                 "and its encoding cannot be told; save the file as UTF-8"
@@ -48,9 +53,15 @@ def decode_text(data: bytes, where: str, error: type[PackmixError] = InputError)
         text = data.decode("cp1252")
     if "\0" in text:
         raise error(f"{where} holds binary data, not text; save it as plain UTF-8 text")
+    if "\r" in text:
+        text = re.sub(r"\r\r?\n|\r", "\n", text)
     # Joining files leaves marks at the start of later lines, and DOS tools end with Ctrl-Z.
-    text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").replace("\n\ufeff", "\n")
-    return text.rstrip("\x1a")
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").rstrip("\x1a")
+
+
+def is_wide(data: bytes) -> bool:
+    """Whether text that starts with `data` is UTF-16 or UTF-32."""
+    return _declared_encoding(data) not in (None, "utf-8")
 
 
 def _declared_encoding(data: bytes) -> str | None:

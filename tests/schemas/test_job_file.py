@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow.fs
 import pytest
 
 from packmix.schemas.errors import JobError
@@ -198,11 +199,13 @@ def test_glob_characters_in_the_job_folder_stay_literal(load, tmp_path):
     assert list(Path("/").glob(pattern[1:])) == [tmp_path / "run[1]/data/a.parquet"]
 
 
-def test_job_file_given_as_a_location(tmp_path):
-    (tmp_path / "job.yaml").write_text("input: ../data\noutput: out\n")
-    job = load_job(Location(f"file://{tmp_path}/job.yaml"))
-    assert job.input.path == (f"file://{tmp_path.parent}/data",)
-    assert job.output == f"file://{tmp_path}/out"
+def test_job_file_in_an_object_store(tmp_path):
+    (tmp_path / "bucket/run[1]").mkdir(parents=True)
+    (tmp_path / "bucket/run[1]/job.yaml").write_text("input: [../data, d/*]\noutput: out\n")
+    store = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
+    job = load_job(Location("s3://bucket/run[1]/job.yaml", store))
+    assert job.input.path == ("s3://bucket/data", "s3://bucket/run[[]1]/d/*")
+    assert job.output == "s3://bucket/run[1]/out"
 
 
 @pytest.mark.parametrize(
