@@ -1,0 +1,117 @@
+"""The NumPy iterator: a stream, and a position in it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..schemas.errors import JobError
+from .prefetch import Prefetcher
+from .state import Position, load_state, save_state
+from .stream import Stream, step_range
+
+
+class Sized:
+    """What every kind of loader tells about its epochs."""
+
+    _stream: Stream
+
+    @property
+    def lanes(self) -> int:
+        """What to pass with `start_step`, to resume this run."""
+        return self._stream.order.lanes
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """Every rank's steps in an epoch; None if epochs run into each other."""
+        return self._stream.order.steps_per_epoch
+
+    @property
+    def dropped_rows(self) -> int:
+        """The rows that each epoch leaves out, over all ranks."""
+        order = self._stream.order
+        return order.rows % order.global_batch if order.last_batch == "drop" else 0
+
+    @property
+    def padded_rows(self) -> int:
+        """The rows that pad each epoch's last batch, over all ranks."""
+        order = self._stream.order
+        return -order.rows % order.global_batch if order.last_batch == "pad" else 0
+
+    def __len__(self) -> int:
+        """The steps of a whole pass, wherever the loader is in it."""
+        stop = self._stream.bounds()[1]
+        if stop is None:
+            raise TypeError("a loader with epochs=None never ends, so it has no length")
+        return stop
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class Batches(Sized, Iterator[Any]):
+    """Yields one rank's batches. It reads nothing until the first is asked for.
+
+    An error leaves the position where it was, so asking again retries the same batch.
+    """
+
+    def __init__(self, position: Position, stride: int = 1) -> None:
+        self._given, self._stride = position.stream, stride
+        self._source: Any = None
+        self._process = 0
+        self._move_to(position)
+
+    def __next__(self) -> Any:
+        if self._stop is not None and self._step >= self._stop:
+            self.close()
+            raise StopIteration
+        # A forked process has no copy of the prefetching thread, so it starts its own.
+        if self._source is None or self._process != os.getpid():
+            stream = self._stream
+            items = stream.read(step_range(self._step, self._stop, self._stride))
+            self._source = Prefetcher(items, stream.prefetch) if stream.prefetch else items
+            self._process = os.getpid()
+        try:
+            batch = next(self._source)
+        except BaseException:
+            self.close()
+            raise
+        self._step += self._stride
+        return batch
+
+    @property
+    def step(self) -> int:
+        """The batches delivered so far, those before a resume included."""
+        return self._step if self._stop is None else min(self._step, self._stop)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the position after the last batch delivered, as JSON values."""
+        return save_state(Position(self._stream, self._first_epoch, self.step))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues a run that had the same build, split, seed and global batch size."""
+        self._move_to(load_state(self._given, state))
+
+    def close(self) -> None:
+        """Stops prefetching and frees its memory. Asking for another batch starts it again."""
+        source, self._source = self._source, None
+        if source is not None and self._process == os.getpid():
+            source.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_source": None}
+
+    def _move_to(self, position: Position) -> None:
+        self.close()
+        self._stream, self._first_epoch, self._step = position
+        self._stop = self._stream.bounds(self._first_epoch)[1]
+
+
+def first_position(stream: Stream) -> Position:
+    """Returns where a loader starts, which is at `start_step` if it has one."""
+    step, stop = stream.schedule.start_step or 0, stream.bounds()[1]
+    if stop is not None and step > stop:
+        raise JobError(
+            f"start_step={step:,} is past the end of the loader's {stop:,} steps; "
+            "pass the first run's `epochs` and global batch size"
+        )
+    return Position(stream, 0, step)

@@ -1,0 +1,350 @@
+"""A built dataset: its description, and the ways to read it."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pyarrow as pa
+
+from ..quantize.codec import Codec
+from ..quantize.feature import FittedFeature
+from ..schemas.column_facts import ColumnFacts
+from ..schemas.errors import DatasetError, JobError, suggest
+from ..schemas.metadata import FeatureInfo, Metadata
+from ..storage.builds import read_metadata
+from ..storage.cache import RangeCache
+from ..storage.files import read_file
+from ..storage.location import Location
+from .augment import bind_transforms
+from .batches import Batches, first_position
+from .device import DevicePlan
+from .layout import check_mask_is_free, plan_columns
+from .options import Layout, Schedule, Transform, Which, whole_number
+from .reader import SplitReader
+from .selection import CorpusReader, Selector, Selectors
+from .stream import Stream
+from .table import Table, open_table
+
+if TYPE_CHECKING:
+    from .jax_adapter import JaxIterator
+    from .torch_adapter import TorchDataset, TorchDecoder
+
+_log = logging.getLogger("packmix")
+
+
+def open_dataset(
+    path: str | os.PathLike[str],
+    build: str | None = None,
+    filesystem: Any = None,
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int = 10 << 30,
+) -> "Dataset":
+    """Opens a job's output: its current build, or the one named.
+
+    The dataset keeps that build, whatever is published later. Only the metadata is read here.
+
+        ds = packmix.open("s3://bucket/utterances", cache_dir="/scratch/packmix")
+        for batch in ds.batches("train", batch_size=256): ...
+
+    With `cache_dir`, up to `cache_bytes` of remote shard data are kept on disk for any process
+    to use. Lookup tables are kept there too, outside that limit.
+    """
+    output = Location(os.fspath(path), filesystem)
+    if output.is_local:
+        # Workers, and training scripts, may change their working folder.
+        output = Location(os.path.abspath(output.uri))
+    cache = None if cache_dir is None else RangeCache(cache_dir, cache_bytes)
+    return Dataset(output, read_metadata(output, build), cache)
+
+
+class Dataset:
+    """One build of a dataset. `packmix.open` makes it; it can be pickled."""
+
+    def __init__(self, output: Location, metadata: Metadata, cache: RangeCache | None) -> None:
+        self.output = output
+        self.metadata = metadata
+        self._cache = cache
+        self._codecs: dict[str, Codec] = {}
+        self._selectors = Selectors(metadata, self._reader)
+
+    def __repr__(self) -> str:
+        rows = {name: split.rows for name, split in self.metadata.splits.items()}
+        return f"<packmix.Dataset {self.output}, build {self.build_id}, rows {rows}>"
+
+    @property
+    def build_id(self) -> str:
+        return self.metadata.build_id
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self.metadata.splits)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """Facts from the input format, such as Kaldi's `feat_dim` and `num_targets`."""
+        return copy.deepcopy(self.metadata.info)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """The shards' Arrow schema."""
+        data = read_file(self.output, self.metadata.files["arrow_schema"])
+        return pa.ipc.read_schema(pa.py_buffer(data))
+
+    def num_rows(self, split: Selector | None = None) -> int:
+        """Returns the stored rows of a split, or of a `<split>_<corpus>` selector."""
+        name, corpus = self._selectors.parse(split)
+        if corpus is None:
+            return self.metadata.splits[name].rows
+        return self._selectors.count(name, corpus)
+
+    def shard_paths(self, split: Selector | None = None) -> list[str]:
+        """Returns a split's shard files, in order."""
+        name, corpus = self._selectors.parse(split)
+        if corpus is not None:
+            raise JobError(f"shards hold every corpus; ask for those of split {name!r}")
+        return [str(self.output / shard.path) for shard in self.metadata.splits[name].shards]
+
+    def codec(self, name: str) -> Codec:
+        """Returns a packed group's codec, whose `encode` gives the very bytes that a build does."""
+        if name not in self._codecs:
+            described = self._feature(name)
+            fitted = FittedFeature.from_bytes(read_file(self.output, described.codec))
+            if fitted.fingerprint != described.fingerprint:
+                raise DatasetError(
+                    f"{self.output / described.codec.path} is not the codec that packed "
+                    f"{name!r}; restore or rebuild the dataset"
+                )
+            self._codecs[name] = fitted.codec
+        return self._codecs[name]
+
+    def batches(
+        self,
+        split: Selector | None = None,
+        batch_size: int = 256,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        lanes: int | None = None,
+        epochs: int | None = 1,
+        seed: int = 0,
+        last_batch: Literal["keep", "drop", "pad"] | None = None,
+        start_step: int | None = None,
+        columns: Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        decode: bool = True,
+        pad_to: Mapping[str, int] | None = None,
+        truncate: Which = False,
+        window: Mapping[str, int] | None = None,
+        transpose: Which = False,
+        fill_nulls: Mapping[str, Any] | None = None,
+        transform: Transform | Sequence[Transform] | None = None,
+        prefetch: int = 2,
+    ) -> Batches:
+        """Iterates over dicts of NumPy arrays. Each epoch gives each row to exactly one rank.
+
+        Every rank takes the same number of steps. The global batches depend only on the build,
+        the split, `seed`, `lanes` and `batch_size * world_size`, so a run may resume on any
+        number of ranks.
+
+        Args:
+            split: A split, or `<split>_<corpus>`. The default is the train split.
+            batch_size: The rows for each rank.
+            lanes: The streams that a global batch joins. The default is `world_size`.
+            epochs: None never ends, and carries each epoch's remainder into the next.
+            seed: Orders the train epochs after the first, and seeds windows and transforms.
+            last_batch: An epoch's short batch is kept (the default on one rank), dropped, or
+                padded (the default on several) with `_mask` true at the real rows.
+            start_step: The steps to skip, without reading them. It needs `lanes`.
+            columns: The stored columns to load. The default is all.
+            rename: New names for columns. Other arguments keep to the stored names.
+            decode: False leaves packed groups as bytes, for a decoder on the accelerator.
+            pad_to: Fixed lengths for lists and frames. A longer row is an error, unless
+                `truncate` is True or names the column.
+            window: Lengths of one window from each row: random in training, else the first.
+            transpose: True, or the columns, to give frames as `[rows, width, frames]`.
+            fill_nulls: Values that replace nulls, by column.
+            transform: `transform(batch, rng)` returns the batch to deliver. Or a list of them.
+            prefetch: The batches that a background thread makes ahead. 0 starts no thread.
+        """
+        schedule = Schedule(
+            batch_size, rank, world_size, lanes, epochs, seed, last_batch, start_step
+        )
+        layout = Layout(
+            columns=columns,
+            rename=rename or {},
+            decode=decode,
+            pad_to=pad_to or {},
+            truncate=truncate,
+            window=window or {},
+            transpose=transpose,
+            fill_nulls=fill_nulls or {},
+        )
+        self._check_parquet()
+        name, corpus = self._selectors.parse(split)
+        reader: SplitReader | CorpusReader = (
+            self._reader(name) if corpus is None else self._selectors.reader(name, corpus)
+        )
+        planned = plan_columns(layout, self.schema, self.metadata, self.codec)
+        is_train = name == self.metadata.train_split
+        stream = Stream(
+            build_id=self.build_id,
+            path=str(self.output),
+            split=name if corpus is None else f"{name}_{corpus}",
+            reader=reader,
+            is_train=is_train,
+            reshuffled=self.metadata.splits[name].shuffled,
+            columns=planned,
+            schedule=schedule,
+            transforms=bind_transforms(transform, planned, is_train),
+            prefetch=whole_number("prefetch", prefetch, 0),
+        )
+        if stream.has_mask:
+            check_mask_is_free(planned)
+        batches = Batches(first_position(stream))
+        _check_and_report(stream, batches)
+        return batches
+
+    def to_torch(
+        self, split: Selector | None = None, batch_size: int = 256, **options: Any
+    ) -> "TorchDataset":
+        """Returns an `IterableDataset` of tensor batches; its `.loader()` is a ready `DataLoader`.
+
+        It takes the arguments of `batches`. `rank` and `world_size` default to those of
+        `torch.distributed`, and the ranks check that they agree on the build and the order,
+        through it or through `all_gather=`, such as Horovod's `allgather_object`.
+        """
+        from .torch_adapter import to_torch
+
+        return to_torch(self._streams(split, batch_size), **options)
+
+    def to_tensorflow(
+        self, split: Selector | None = None, batch_size: int = 256, **options: Any
+    ) -> Any:
+        """Returns a `tf.data.Dataset`.
+
+        Besides the arguments of `batches`, it takes `ragged=` (True, or the columns to give as
+        ragged tensors) and `label=` (the key to set apart as Keras's target).
+        """
+        from .tensorflow_adapter import to_tensorflow
+
+        return to_tensorflow(self._streams(split, batch_size), self._facts, **options)
+
+    def to_jax(
+        self, split: Selector | None = None, batch_size: int = 256, **options: Any
+    ) -> "JaxIterator":
+        """Returns a `clu.data.DatasetIterator` of read-only arrays with static shapes.
+
+        Besides the arguments of `batches`, it takes `postprocessor=`, a function of each batch.
+        `rank` and `world_size` default to JAX's process, and a short last batch is padded.
+        """
+        from .jax_adapter import to_jax
+
+        return to_jax(self._streams(split, batch_size), self._facts, **options)
+
+    def torch_decoder(self, name: str) -> "TorchDecoder":
+        """Returns a module that decodes a group's `decode=False` batches on its device."""
+        from .torch_adapter import TorchDecoder
+
+        return TorchDecoder(self._device_plan(name))
+
+    def tensorflow_decoder(self, name: str) -> Callable[..., Any]:
+        """Returns a TensorFlow function that decodes a group's `decode=False` batches."""
+        from .tensorflow_adapter import decoder
+
+        return decoder(self._device_plan(name))
+
+    def jax_decoder(self, name: str) -> Callable[..., Any]:
+        """Returns a function, fit for `jax.jit`, that decodes a group's `decode=False` batches."""
+        from .jax_adapter import decoder
+
+        return decoder(self._device_plan(name))
+
+    def feature_spec(self) -> dict[str, Any]:
+        """Returns the features with which to parse a TFRecord build's examples."""
+        from .tfrecord import feature_spec
+
+        return feature_spec(self)
+
+    def parse_fn(self, *args: Any, **options: Any) -> Callable[..., Any]:
+        """Returns a function for `tf.data.Dataset.map` that parses and decodes TFRecord rows."""
+        from .tfrecord import parse_fn
+
+        return parse_fn(self, *args, **options)
+
+    def table(self, name: str) -> Table:
+        """Returns a packed group's rows from every split, to look up by the job's `key`.
+
+        The first call on a machine copies the packed bytes to a file, which processes then map.
+        """
+        self._check_parquet()
+        feature = self._feature(name)
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = self._cache.folder if self._cache else Path(home) / "packmix"
+        readers = [self._reader(split) for split in self.splits]
+        key = self.metadata.key
+        if key is None:
+            raise JobError(f"{self.output} has no key to look rows up by; add `key:` to its job")
+        if feature.kind == "frames":
+            raise JobError(f"{name!r} holds frames; a table needs a group with one size of row")
+        return open_table(
+            folder / "tables",
+            self.metadata,
+            readers,
+            self.schema.field(key),
+            name,
+            self.codec(name),
+        )
+
+    def _streams(self, split: Selector | None, batch_size: int) -> Callable[..., Stream]:
+        return lambda **options: self.batches(split, batch_size, **options)._stream
+
+    @property
+    def _facts(self) -> Mapping[str, ColumnFacts]:
+        return self.metadata.column_facts
+
+    def _feature(self, name: str) -> FeatureInfo:
+        features = self.metadata.features
+        if name not in features:
+            raise JobError(f"{name!r} is not a packed group; {suggest(str(name), features)}")
+        return features[name]
+
+    def _device_plan(self, name: str) -> DevicePlan:
+        shape = self._feature(name).shape
+        has_null_rows = self._facts.get(name, ColumnFacts()).null_rows
+        return DevicePlan.of(name, self.codec(name), shape, has_null_rows)
+
+    def _reader(self, name: str) -> SplitReader:
+        self._check_parquet()
+        split = self.metadata.splits[name]
+        codecs = {group: feature.fingerprint for group, feature in self.metadata.features.items()}
+        cache = None if self.output.is_local else self._cache
+        return SplitReader(self.output, split, self.schema, codecs, cache)
+
+    def _check_parquet(self) -> None:
+        if self.metadata.shard_format != "parquet":
+            raise JobError(
+                f"{self.output} holds TFRecord shards, and packmix's loader reads only Parquet; "
+                "use tf.data.TFRecordDataset(ds.shard_paths(split)).map(ds.parse_fn()), or "
+                "rebuild with `shards: {format: parquet}`"
+            )
+
+
+def _check_and_report(stream: Stream, batches: Batches) -> None:
+    rows, split = stream.reader.rows, stream.split
+    if not rows:
+        raise JobError(f"split {split!r} has no rows, so it gives no batch")
+    if batches.steps_per_epoch == 0:
+        raise JobError(
+            f"split {split!r} has {rows:,} rows, fewer than one global batch of "
+            f"{stream.schedule.global_batch:,}, and last_batch='drop' would drop them all; "
+            "lower batch_size, or use last_batch='pad'"
+        )
+    if stream.schedule.rank == 0 and batches.dropped_rows:
+        _log.info("%s: each epoch drops %d of %d rows", split, batches.dropped_rows, rows)
+    if stream.schedule.rank == 0 and batches.padded_rows:
+        _log.info("%s: each epoch adds %d masked rows to %d", split, batches.padded_rows, rows)

@@ -1,0 +1,104 @@
+"""A loader's arguments, checked as far as they can be without the dataset."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..schemas.errors import JobError
+
+Batch = dict[str, Any]
+Transform = Callable[[Batch, np.random.Generator], Any]
+# Some columns by name, or True for every column that the option can apply to.
+Which = bool | str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Which rows a rank gets, and when."""
+
+    batch_size: int
+    rank: int
+    world_size: int
+    lanes: int | None
+    epochs: int | None
+    seed: int
+    last_batch: str | None
+    start_step: int | None
+
+    def __post_init__(self) -> None:
+        for name, least in (("batch_size", 1), ("rank", 0), ("world_size", 1), ("seed", 0)):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
+        for name, least in (("lanes", 1), ("epochs", 1), ("start_step", 0)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
+        if self.rank >= self.world_size:
+            raise JobError(
+                f"rank {self.rank} does not exist with world_size={self.world_size}; "
+                "pass both, with ranks counted from 0"
+            )
+        if self.last_batch not in (None, "keep", "drop", "pad"):
+            raise JobError(f"last_batch is {self.last_batch!r}; use 'keep', 'drop' or 'pad'")
+        if self.last_batch == "keep" and self.world_size > 1:
+            raise JobError(
+                "last_batch='keep' could leave a rank with no rows for the last step; "
+                "use 'pad' or 'drop' with several ranks"
+            )
+        if self.lanes and self.global_batch % self.lanes:
+            raise JobError(
+                f"lanes={self.lanes} must divide the global batch of {self.global_batch} rows "
+                "(batch_size times world_size); to resume, keep the global batch as it was"
+            )
+        if self.start_step is not None and self.lanes is None:
+            raise JobError(
+                "start_step needs `lanes`, since the order depends on it; pass the first run's "
+                f"`lanes`, or its world size if it gave none (for a new run, {self.world_size})"
+            )
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a batch holds. Columns are named as they are stored, except in `rename`'s values."""
+
+    columns: str | Sequence[str] | None
+    rename: Mapping[str, str]
+    decode: bool
+    pad_to: Mapping[str, int]
+    truncate: Which
+    window: Mapping[str, int]
+    transpose: Which
+    fill_nulls: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        for name in ("rename", "pad_to", "window", "fill_nulls"):
+            if not isinstance(getattr(self, name), Mapping):
+                raise JobError(f"`{name}` takes a dict by column, not {getattr(self, name)!r}")
+        for name in ("pad_to", "window"):
+            given = getattr(self, name).items()
+            checked = {key: whole_number(f"{name}[{key!r}]", size, 1) for key, size in given}
+            object.__setattr__(self, name, checked)
+        for name in self.pad_to.keys() & self.window.keys():
+            raise JobError(f"{name!r} is in both `pad_to` and `window`; keep one")
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise JobError(f"{name} is {value!r}; it must be a whole number, {least} or more")
+    return operator.index(value)
+
+
+def named(which: Which | None) -> list[str]:
+    """Returns the columns that an option names."""
+    if which is None or isinstance(which, bool):
+        return []
+    return [which] if isinstance(which, str) else list(which)
+
+
+def applies(which: Which, column: str) -> bool:
+    return which is True or column in named(which)

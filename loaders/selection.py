@@ -1,0 +1,169 @@
+"""`<split>_<corpus>` selectors: the rows of one corpus, presented as a split of their own."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..schemas.columns import SOURCE
+from ..schemas.errors import JobError, suggest
+from ..schemas.metadata import Metadata, SplitInfo
+from .reader import SplitReader
+
+# A split, `<split>_<corpus>`, or `(split, corpus)`.
+Selector = str | tuple[str, str]
+
+_CORPUS = "corpus"
+
+
+@dataclass(frozen=True)
+class CorpusColumn:
+    """Tells each row's corpus, from its source or from a carried column."""
+
+    column: str
+    # Each source's corpus, if `column` is the source index.
+    of_sources: tuple[str | None, ...] | None
+
+    @classmethod
+    def of(cls, metadata: Metadata) -> "CorpusColumn | None":
+        by = metadata.mix.by
+        if _CORPUS in metadata.columns and _CORPUS not in by:
+            return cls(_CORPUS, None)
+        if not by:
+            return None
+        level = by.index(_CORPUS) if _CORPUS in by else 0
+        return cls(SOURCE, tuple(source.key[level] for source in metadata.sources))
+
+    def encode(self, table: pa.Table) -> tuple[Sequence[str | None], npt.NDArray[np.integer]]:
+        """Returns some corpus names, and each row's index in them."""
+        column = table[self.column].combine_chunks()
+        if self.of_sources is not None:
+            return self.of_sources, column.to_numpy()
+        coded = pc.dictionary_encode(column.cast(pa.string()), null_encoding="encode")
+        return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+
+    def matches(self, table: pa.Table, corpus: str) -> npt.NDArray[np.bool_]:
+        names, indices = self.encode(table)
+        return np.asarray(np.array(names, object) == corpus)[indices]
+
+    def totals(self, split: SplitInfo, open_split: Callable[[], SplitReader]) -> Counter[str]:
+        """Returns the rows of each corpus that has any in a split."""
+        counted: Iterable[tuple[Sequence[str | None], Iterable[int]]]
+        if self.of_sources is not None:
+            counted = [(self.of_sources, split.source_rows)]
+        else:
+            coded = map(self.encode, open_split().scan([self.column]))
+            counted = ((names, np.bincount(indices).tolist()) for names, indices in coded)
+        totals: Counter[str] = Counter()
+        for names, counts in counted:
+            for name, count in zip(names, counts, strict=False):
+                if name is not None and count:
+                    totals[name] += count
+        return totals
+
+
+@dataclass(frozen=True)
+class CorpusReader:
+    """Reads one corpus of a split, in stored order, regrouped into whole row groups."""
+
+    split: SplitReader
+    column: CorpusColumn
+    corpus: str
+    # The corpus's rows before each stored row group, and then their total.
+    rows_before: npt.NDArray[np.int64]
+
+    @classmethod
+    def index(cls, split: SplitReader, column: CorpusColumn, corpus: str) -> "CorpusReader":
+        """Reads the corpus column once, since ranks must agree on the count before they start."""
+        tables = split.scan([column.column])
+        counts = [np.count_nonzero(column.matches(table, corpus)) for table in tables]
+        return cls(split, column, corpus, np.cumsum([0, *counts], dtype=np.int64))
+
+    def fresh(self) -> "CorpusReader":
+        return replace(self, split=self.split.fresh())
+
+    @property
+    def rows(self) -> int:
+        return int(self.rows_before[-1])
+
+    @property
+    def group_rows(self) -> int:
+        return self.split.group_rows
+
+    def read(self, group: int, columns: Sequence[str]) -> pa.Table:
+        start, stop = group * self.group_rows, min((group + 1) * self.group_rows, self.rows)
+        needed = list(dict.fromkeys([*columns, self.column.column]))
+        parts = []
+        while start < stop:
+            stored = int(np.searchsorted(self.rows_before, start, side="right")) - 1
+            table = self.split.read(stored, needed)
+            skipped = start - int(self.rows_before[stored])
+            rows = np.flatnonzero(self.column.matches(table, self.corpus))[skipped:][: stop - start]
+            # `pa.array` would import pandas.
+            indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])
+            parts.append(table.select(columns).take(indices))
+            start += len(rows)
+        return pa.concat_tables(parts)
+
+
+class Selectors:
+    """Resolves a dataset's selectors, and remembers what it had to read for that."""
+
+    def __init__(self, metadata: Metadata, open_split: Callable[[str], SplitReader]) -> None:
+        self._metadata, self._open_split = metadata, open_split
+        self._totals: dict[str, Counter[str]] = {}
+        self._readers: dict[tuple[str, str], CorpusReader] = {}
+
+    def parse(self, selector: Selector | None) -> tuple[str, str | None]:
+        """Returns a split and a corpus. A split's own name always means that split."""
+        splits = self._metadata.splits
+        if selector is None:
+            return self._metadata.train_split, None
+        if isinstance(selector, str):
+            if selector in splits:
+                return selector, None
+            readings = [
+                (name, selector[len(name) + 1 :])
+                for name in sorted(splits, key=len, reverse=True)
+                if selector.startswith(f"{name}_")
+            ]
+        else:
+            is_pair = isinstance(selector, tuple) and len(selector) == 2
+            readings = [selector] if is_pair and selector[0] in splits else []
+        if not readings:
+            raise JobError(f"there is no split {selector!r}; {suggest(str(selector), splits)}")
+        found = [reading for reading in readings if self.count(*reading)]
+        if len(found) > 1:
+            raise JobError(f"{selector!r} is ambiguous; pass {found[0]!r} or {found[1]!r}")
+        if not found:
+            split, corpus = readings[0]
+            hint = suggest(corpus, sorted(self._totals[split]))
+            raise JobError(f"split {split!r} has no corpus {corpus!r}; {hint}")
+        return found[0]
+
+    def count(self, split: str, corpus: str) -> int:
+        if split not in self._totals:
+            described = self._metadata.splits[split]
+            self._totals[split] = self._column(split).totals(
+                described, lambda: self._open_split(split)
+            )
+        return self._totals[split][corpus]
+
+    def reader(self, split: str, corpus: str) -> CorpusReader:
+        if (split, corpus) not in self._readers:
+            indexed = CorpusReader.index(self._open_split(split), self._column(split), corpus)
+            self._readers[split, corpus] = indexed
+        return self._readers[split, corpus]
+
+    def _column(self, split: str) -> CorpusColumn:
+        column = CorpusColumn.of(self._metadata)
+        if column is None:
+            raise JobError(
+                "a `<split>_<corpus>` selector needs a stored `corpus` column or a `mix.by` "
+                f"column, and this dataset has neither; pass {split!r} alone"
+            )
+        return column

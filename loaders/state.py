@@ -1,0 +1,88 @@
+"""A loader's saved position: small JSON that is the same on every rank."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..schemas.errors import JobError
+from .stream import Stream
+
+STATE_VERSION = 1
+_COUNTS = ("seed", "global_batch", "lanes", "first_epoch", "step")
+
+
+class Position(NamedTuple):
+    """The next step, counted from epoch 0, in a pass that began at `first_epoch`."""
+
+    stream: Stream
+    first_epoch: int
+    step: int
+
+
+def save_state(position: Position) -> dict[str, Any]:
+    stream, first_epoch, step = position
+    order = stream.order
+    return {
+        "version": STATE_VERSION,
+        "build": stream.build_id,
+        "split": stream.split,
+        "seed": order.seed,
+        "global_batch": order.global_batch,
+        "lanes": order.lanes,
+        "steps_per_epoch": order.steps_per_epoch,
+        "first_epoch": first_epoch,
+        "step": step,
+    }
+
+
+def load_state(stream: Stream, state: Mapping[str, Any]) -> Position:
+    """Returns the saved position, with the state's lanes. Refuses a state of another order."""
+    own = save_state(Position(stream, 0, 0))
+    _check_form(state, own)
+    if state["build"] != own["build"]:
+        raise JobError(
+            f"this state belongs to build {state['build']}, and the loader has build "
+            f"{own['build']}; resume with packmix.open({stream.path!r}, build={state['build']!r})"
+        )
+    if state["global_batch"] != own["global_batch"]:
+        raise JobError(
+            f"this state has a global batch of {state['global_batch']} rows, and the loader one "
+            f"of {own['global_batch']}; make batch_size times world_size {state['global_batch']}"
+        )
+    for key in ("split", "seed", *(["lanes"] if stream.schedule.lanes else [])):
+        if state[key] != own[key]:
+            raise JobError(
+                f"this state has {key}={state[key]!r}, and the loader has {key}={own[key]!r}; "
+                "pass the state's value"
+            )
+    if state["steps_per_epoch"] != own["steps_per_epoch"]:
+        raise JobError(
+            f"this state was saved with {_describe(state)}, and the loader has {_describe(own)}; "
+            "pass the first run's `epochs` and `last_batch`"
+        )
+    start, stop = stream.bounds(state["first_epoch"])
+    if state["step"] < start or (stop is not None and state["step"] > stop):
+        raise JobError(
+            f"this state is at step {state['step']:,}, outside the loader's steps {start:,} to "
+            f"{stop or 0:,}; pass at least the first run's `epochs`"
+        )
+    return Position(stream.rescheduled(lanes=state["lanes"]), state["first_epoch"], state["step"])
+
+
+def _check_form(state: Any, own: Mapping[str, Any]) -> None:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > STATE_VERSION:
+        raise JobError(
+            f"this loader state has version {version}, and this packmix reads up to "
+            f"{STATE_VERSION}; upgrade packmix"
+        )
+    if (
+        version != STATE_VERSION
+        or not own.keys() <= state.keys()
+        or not all(type(state[key]) is int and state[key] >= 0 for key in _COUNTS)
+    ):
+        raise JobError("this is not a packmix loader state; pass what `state_dict()` returned")
+
+
+def _describe(state: Mapping[str, Any]) -> str:
+    steps = state["steps_per_epoch"]
+    return "epochs=None" if steps is None else f"{steps} steps in an epoch"
