@@ -6,6 +6,7 @@ YAML's own typing would make `no` false and `007` seven, so every scalar but nul
 import json
 import numbers
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -229,6 +230,10 @@ def _describe_syntax(failure: Exception, text: str, name: str) -> str:
         hint = _TOO_DEEP
     elif "escape" in str(failure.problem) or "hexdecimal" in str(failure.problem):
         hint = "write paths with forward slashes, or in single quotes"
+    elif "```" in nearby:
+        hint = "remove the ``` lines around the job"
+    elif re.search(r"(^|\s)(//|/\*)", nearby):
+        hint = "start comments with #"
     elif "alias" in context:
         hint = "put a glob that starts with * in quotes"
     elif "flow" in context or "quoted" in context:

@@ -3,6 +3,7 @@
 Every result has a `line` column, so that a later refusal can name the line.
 """
 
+import difflib
 import re
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..schemas.errors import InputError, suggest
+from ..schemas.errors import InputError
 from ..schemas.text import decode_text, is_wide
 from ..storage.location import FileEntry, Location
 
@@ -55,7 +56,7 @@ def read_egs(file: FileEntry) -> Iterator[pa.Table]:
             lines = lines.filter(pc.greater(lines["line"], header["line"]))
         # Tables joined with `cat` repeat their header, and spreadsheets leave rows of separators.
         lines = lines.filter(pc.not_equal(lines["text"], header["text"]))
-        lines = lines.filter(pc.not_equal(pc.ascii_trim(lines["text"], ',;"\t '), ""))
+        lines = lines.filter(pc.not_equal(pc.ascii_trim(lines["text"], ',;"`\t '), ""))
         cells = pc.extract_regex(lines["text"], pattern)
         if cells.null_count:
             uneven = lines.filter(pc.is_null(cells))
@@ -88,10 +89,10 @@ def _typed_egs(rows: pa.Table, file: FileEntry) -> pa.Table:
 def _egs_header(lines: pa.Table, file: FileEntry) -> tuple[dict[str, object], str]:
     """Finds the header, and returns it with a pattern that cuts the lines below it."""
     first = lines.slice(0, _MAX_TITLE_LINES).to_pylist()
-    header = next((row for row in first if re.search("(?i)ark[-_]path", row["text"])), first[0])
+    header = next((row for row in first if re.search("(?i)ark[-_ ]path", row["text"])), first[0])
     text, where = header["text"], f"{file.uri}, line {header['line']}"
-    separator = next((mark for mark in ",;\t" if mark in text), None)
-    titles = [cell.strip('" ').lower().replace("_", "-") for cell in text.split(separator)]
+    separator = max([",", ";", "\t", None], key=lambda mark: _known(_titles(text, mark)))
+    titles = _titles(text, separator)
     while len(titles) > 1 and not titles[-1]:
         titles.pop()
     required = ["ark-path", "class-label"]
@@ -99,8 +100,8 @@ def _egs_header(lines: pa.Table, file: FileEntry) -> tuple[dict[str, object], st
         required += ["start-position", "end-position"]
     for title in required:
         if title not in titles:
-            hint = suggest(title, [cell[:40] for cell in titles if cell not in _EGS_COLUMNS])
-            hint = hint if hint.startswith("did") else "add it"
+            near = difflib.get_close_matches(title, set(titles) - set(_EGS_COLUMNS), n=1)
+            hint = f"rename {near[0]!r}" if near else "add it"
             raise InputError(f"{where}: the header has no column {title!r}; {hint}")
     names = [_EGS_COLUMNS.get(title) for title in titles]
     for title, name in zip(titles, names, strict=True):
@@ -112,6 +113,14 @@ def _egs_header(lines: pa.Table, file: FileEntry) -> tuple[dict[str, object], st
         cell, gap, end = r'"[^"]*"|\S+', r"\s+", ""
     cells = [f"(?P<{name}>{cell})" if name else f"(?:{cell})" for name in names]
     return header, f"^{gap.join(cells)}{end}$"
+
+
+def _titles(text: str, separator: str | None) -> list[str]:
+    return [re.sub("[_ ]", "-", cell.strip('" ').lower()) for cell in text.split(separator)]
+
+
+def _known(titles: list[str]) -> int:
+    return sum(title in _EGS_COLUMNS for title in titles)
 
 
 def read_script(file: FileEntry) -> pa.Table:

@@ -210,7 +210,7 @@ def _is_total(names: list[str], sizes: list[float]) -> bool:
 
 
 def _number_pattern(point: str, group: str) -> re.Pattern[str]:
-    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+"
+    whole = "|".join([r"\d+", *(rf"[1-9]\d{{0,2}}(?:[{m}]\d{{3}})+" for m in group + " '\u2019")])
     return re.compile(rf"\+?(?=[{point}]?\d)({whole})?(?:[{point}](\d*))?([eE][-+]?\d+)?")
 
 

@@ -113,6 +113,8 @@ def test_an_encoding_that_cannot_be_told_is_refused(load, word, encoding):
         ("columns: [*_id]", "put a glob that starts with * in quotes"),
         ('key: "C:\\data"', "forward slashes"),
         ("key: !!python/name:os.getcwd ''", "is a YAML tag"),
+        ("```", "remove the ``` lines"),
+        ("// why\nseed: 1", "start comments with #"),
         ("key: \x07", "line 3: the control character"),
         ("---\nseed: 1", "line 4: a second document"),
         ("columns: &a [*a]", "no finished anchor"),

@@ -87,13 +87,14 @@ CLEAN = HEADER + "a @ 1 2 0\nb @ 0 0 3\n"
     [
         "\ufeff" + CLEAN.replace("\n", " \r\n\r\n"),
         CLEAN.replace(" ", "\t"),
+        "```\n" + CLEAN.replace(" ", ",").replace("-", " ") + "```",
         CLEAN.replace(" ", "   ").rstrip(),
         CLEAN.replace(" ", ";").replace("\n", ";\n") + ";;;;;\n",
         "Egs, from May\n\n" + re.sub(r"(\S+)", r'"\1"', CLEAN).replace(" ", ","),
         HEADER.upper() + "a @ 1.0 2.0 0\n" + HEADER.upper() + 'b "@" 0 0 3\n',
         "class-label eg-dur end-position start-position ark-path utt-id\n0 1 2 1 @ a\n3 1 0 0 @ b",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_tables_as_they_are_saved(tmp_path, text):
     expected = read(write_egs(tmp_path, plain(MATRIX), CLEAN, ""))
@@ -154,7 +155,7 @@ def test_refusals_name_the_table_line(tmp_path, entry, line, message):
     ("name", "text", "message"),
     [
         ("train.egs.csv", "ark-path start-position class-label\n", "no column 'end-position'"),
-        ("train.egs.csv", "ark-path class-lable\n", "did you mean 'class-lable'"),
+        ("train.egs.csv", "ark-path class-lable\n", "rename 'class-lable'"),
         ("train.egs.csv", HEADER, "names no features"),
         ("train.egs.csv", "", "names no features"),
         ("info/feat_dim", "3\n", "feat_dim says 3"),

@@ -85,6 +85,10 @@ def test_doubtful_tables_are_refused_with_the_cause(read, text, message):
         read(text)
 
 
+def test_spaces_between_thousands_settle_the_decimal_mark(read):
+    assert read("corpus;n\na;2 591,289\nb;8,032\n", ["corpus"]) == {("a",): 2591.289, ("b",): 8.032}
+
+
 def test_a_finer_table_is_added_up(read):
     text = "corpus,language,hours\na,en,1.234\na,de,2\nb,en,4\n"
     assert read(text, ["language"]) == {("en",): 5.234, ("de",): 2}
