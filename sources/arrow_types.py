@@ -87,10 +87,7 @@ def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType | None:
     present = [kind for _, kind in distinct if not types.is_null(kind)]
     if not present:
         return pa.null()
-    if all(kind == present[0] for kind in present):
-        common = present[0]
-    else:
-        common = _widen(present)
+    common = present[0] if all(kind == present[0] for kind in present) else _widen(present)
     return loosened(common) if common is not None and len(present) < len(distinct) else common
 
 

@@ -1,6 +1,7 @@
 """Finds the data files that a table's folders, files and globs name."""
 
 import fnmatch
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,7 +59,8 @@ class Finder:
 
     def find(self, given: Sequence[str]) -> Found:
         paths = [self._resolve(path) for path in given]
-        shared = len(os.path.commonprefix([path.folder.split("/") for path in paths]))
+        levels = zip(*(path.folder.split("/") for path in paths), strict=False)
+        shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
         skipped: list[str] = []
         files: list[DataFile] = []
         for path in paths:
