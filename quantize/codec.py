@@ -1,11 +1,31 @@
 """The interface that every scheme shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 import numpy.typing as npt
+
+from ..schemas.errors import InputError
+from .arguments import packed_rows, value_rows
+from .arrays import (
+    TILE_VALUES,
+    Array,
+    Bools,
+    Bytes,
+    Floats,
+    as_float32,
+    find_missing,
+    is_column_major,
+    slices,
+)
+from .bits import BitLayout
+
+_BLOCK_VALUES = 1 << 19
+_COLUMN_BLOCK_ROWS = 8192
 
 
 @dataclass(frozen=True)
@@ -13,8 +33,8 @@ class DecodeTables:
     """All that a decoder needs, in one form for every scheme.
 
     A packed row is `len(code_bits)` codes end to end, high bits first. Code `k` has `code_bits[k]`
-    bits (0 to 8; a code of no bits is 0) and stands for `levels[k, code]`, which may be NaN. Those
-    values are the decoded row, unless there is a basis: then the row is `values @ basis + offset`.
+    bits (1 to 8) and stands for `levels[k, code]`, which may be NaN. Those values are the decoded
+    row, unless there is a basis: then the row is `values @ basis + offset`.
     """
 
     code_bits: npt.NDArray[np.uint8]
@@ -23,22 +43,168 @@ class DecodeTables:
     offset: npt.NDArray[np.float32] | None = None
 
 
+class NoRoomError(InputError):
+    """A value is missing, and its feature has no code that says so."""
+
+    def __init__(self, row: int, feature: int) -> None:
+        super().__init__(row, feature)
+        self.row, self.feature = row, feature
+
+    def __str__(self) -> str:
+        return (
+            f"value {self.feature} of row {self.row} is missing, and this codec has no code for "
+            "that; fill it in, or build with `missing: reserve` or `missing: impute`"
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Codec(ABC):
-    """Turns rows of `width` numbers into rows of `row_bytes` bytes, and back."""
+    """Turns rows of `width` numbers into rows of `row_bytes` bytes, and back.
+
+    A row's bytes depend on that row alone: not on its batch, the thread count or the processor.
+    A codec never changes, so threads may share it.
+
+        packed = codec.encode([0.1, -2.0, 3.5]).tobytes()
+        codec.decode(packed)    # float32 [3]
+    """
 
     scheme: ClassVar[str]
     bits: int
     width: int
-    row_bytes: int
+    # The shape of a row or frame that has several axes.
+    shape: tuple[int, ...] = ()
+    # Whether a cell holds any number of rows end to end.
+    framed: bool = False
+    # What stands in for each feature's missing values, under `missing: impute`.
+    imputed: Floats | None = None
 
-    @abstractmethod
+    @property
+    def row_bytes(self) -> int:
+        return (self.width * self.bits + 7) // 8
+
     def encode(self, values: npt.ArrayLike) -> npt.NDArray[np.uint8]:
-        """Packs `[..., width]` values into `[..., row_bytes]` bytes."""
+        """Packs `[..., width]` values into `[..., row_bytes]` bytes.
 
-    @abstractmethod
-    def decode(self, packed: npt.ArrayLike | bytes) -> npt.NDArray[np.float32]:
-        """Unpacks `[..., row_bytes]` bytes into `[..., width]` values."""
+        Values out of range saturate. None and NaN take the feature's missing code, or its imputed
+        value; if it has neither, this raises InputError.
+        """
+        matrix, leading = value_rows(values, self.width, self.shape)
+        return self.encode_matrix(matrix).reshape(*leading, self.row_bytes)
 
-    @abstractmethod
+    def decode(
+        self, packed: npt.ArrayLike | bytes | Sequence[bytes | None]
+    ) -> npt.NDArray[np.float32]:
+        """Unpacks `[..., row_bytes]` bytes into `[..., width]` values.
+
+        Also takes a shard's cell as `bytes`, or a sequence of cells, where None decodes as NaN.
+        """
+        matrix, leading, absent = packed_rows(packed, self.row_bytes, self.framed)
+        decoded = self._decoder.decode(matrix, self.width).reshape(*leading, self.width)
+        if absent is not None:
+            decoded[absent] = np.nan
+        return decoded
+
     def decode_tables(self) -> DecodeTables:
         """Describes decoding, for accelerators and other languages."""
+        return self._decoder.tables
+
+    def encode_matrix(self, matrix: Array, *, complete: bool = False) -> Bytes:
+        """Packs a `[rows, width]` float matrix. `complete` promises that it holds no NaN."""
+        packed = np.empty((len(matrix), self.row_bytes), np.uint8)
+        step = _BLOCK_VALUES // self.width
+        if is_column_major(matrix):
+            step = max(step, _COLUMN_BLOCK_ROWS)
+        for rows in slices(len(matrix), step):
+            block = as_float32(matrix[rows])
+            missing = None if complete else find_missing(block)
+            with np.errstate(over="ignore", under="ignore"):
+                if missing is None:
+                    codes = self._codes(block)
+                else:
+                    codes = self._codes_with_missing(block, missing, rows.start)
+            self._decoder.layout.pack(codes, packed[rows])
+        return packed
+
+    @abstractmethod
+    def bounds(self) -> tuple[Floats, Floats]:
+        """Returns each feature's lowest and highest value that does not count as saturated."""
+
+    @abstractmethod
+    def _codes(self, block: Floats) -> Bytes:
+        """Returns a new `[rows, codes]` matrix for a block without NaN, in either layout."""
+
+    @abstractmethod
+    def _tables(self) -> DecodeTables:
+        """Builds the tables. A feature's top level is NaN if that code means missing."""
+
+    def _codes_with_missing(self, block: Floats, missing: Bools, first_row: int) -> Bytes:
+        filled = block.copy(order="K")
+        np.copyto(filled, 0 if self.imputed is None else self.imputed, where=missing)
+        if self.imputed is not None:
+            return self._codes(filled)
+        tables = self.decode_tables()
+        has_room = np.isnan(tables.levels[:, -1]) if tables.basis is None else np.False_
+        if (stuck := missing & ~has_room).any():
+            row, feature = divmod(int(stuck.argmax()), self.width)
+            raise NoRoomError(first_row + row, feature)
+        codes = self._codes(filled)
+        codes |= missing.view(np.uint8) * np.uint8(2**self.bits - 1)
+        return codes
+
+    @cached_property
+    def _decoder(self) -> "_Decoder":
+        return _Decoder(self._tables())
+
+    def __repr__(self) -> str:
+        return f"<{self.scheme} codec: {self.width} values of {self.bits} bits>"
+
+
+class _Decoder:
+    """Decodes by table lookup: a byte at a time if no code crosses a byte, else a code."""
+
+    def __init__(self, tables: DecodeTables) -> None:
+        self.tables = tables
+        self.layout = BitLayout(tables.code_bits)
+
+    def decode(self, packed: Bytes, width: int) -> Floats:
+        decoded = np.empty((len(packed), width), np.float32)
+        basis, offset = self.tables.basis, self.tables.offset
+        look_up = self._by_byte if self.layout.codes_per_byte else self._by_code
+        if basis is None or offset is None:
+            for rows in slices(len(packed), TILE_VALUES // width):
+                look_up(packed[rows], decoded[rows])
+            return decoded
+        for rows in slices(len(packed), max(256, 2 * TILE_VALUES // width)):
+            components = np.empty((rows.stop - rows.start, len(basis)), np.float32)
+            look_up(packed[rows], components)
+            np.matmul(components, basis, out=decoded[rows])
+            decoded[rows] += offset
+        return decoded
+
+    def _by_code(self, packed: Bytes, out: Floats) -> None:
+        levels = self.tables.levels
+        places = self.layout.unpack(packed).astype(np.intp, order="C")
+        places += np.arange(0, levels.size, levels.shape[1])
+        levels.take(places, out=out, mode="wrap")
+
+    def _by_byte(self, packed: Bytes, out: Floats) -> None:
+        table, starts = self._byte_table
+        places = packed.astype(np.intp, order="C")
+        places += starts[: len(places)]
+        if out.shape[1] % self.layout.codes_per_byte:
+            out[...] = table.take(places, mode="wrap").view(np.float32)[:, : out.shape[1]]
+        else:
+            table.take(places, out=out.view(table.dtype), mode="wrap")
+
+    @cached_property
+    def _byte_table(self) -> tuple[Array, Array]:
+        """The values of all 256 bytes at each place in a row, and where each place's begin."""
+        per_byte, row_bytes = self.layout.codes_per_byte, self.layout.row_bytes
+        bits, count = 8 // per_byte, len(self.tables.levels)
+        levels = np.zeros((row_bytes * per_byte, 2**bits), np.float32)
+        levels[:count] = self.tables.levels[:, : 2**bits]
+        codes = (np.arange(256)[:, None] >> np.arange(8 - bits, -1, -bits)) % 2**bits
+        table = levels.reshape(row_bytes, per_byte, -1)[:, np.arange(per_byte), codes]
+        most_rows = max(256, 2 * TILE_VALUES // count)
+        starts = np.broadcast_to(np.arange(row_bytes) * 256, (most_rows, row_bytes))
+        return np.ascontiguousarray(table).view(f"V{4 * per_byte}").ravel(), starts

@@ -1,0 +1,158 @@
+"""A group with its fitted codec: what a build packs with, stores, and reuses."""
+
+import hashlib
+import zipfile
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..schemas.errors import DatasetError, InputError, JobError, some
+from ..schemas.metadata import Notice
+from .arrays import Bools, Bytes
+from .codec import Codec, NoRoomError
+from .codec_file import read_codec_file, write_codec_file
+from .groups import FeatureGroup, packed_field
+from .reference import Reference
+from .values import Origin, Values, read_values
+
+_MOST_BINARY_BYTES = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class FittedFeature:
+    group: FeatureGroup
+    codec: Codec
+    # Why `auto` chose the scheme; empty if the job named it.
+    choice: str
+    notices: tuple[Notice, ...]
+    reference: Reference
+
+    @property
+    def field(self) -> pa.Field:
+        return packed_field(self.group, self.codec.row_bytes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The first 128 bits of the codec file's SHA-256, in hex."""
+        return hashlib.sha256(self.to_bytes()).hexdigest()[:32]
+
+    def to_bytes(self) -> bytes:
+        """Returns the codec file, which is enough to encode and decode."""
+        return self._file
+
+    @cached_property
+    def _file(self) -> bytes:
+        header = {key: getattr(self.group, key) for key in ("name", "columns", "kind", "missing")}
+        header |= {"choice": self.choice, "notices": [each.model_dump() for each in self.notices]}
+        arrays = {f"fitted_{name}": array for name, array in vars(self.reference).items()}
+        return write_codec_file(self.codec, header, arrays)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "FittedFeature":
+        data = bytes(data)
+        try:
+            codec, header, arrays = read_codec_file(data)
+            group = FeatureGroup(
+                name=header["name"],
+                columns=tuple(header["columns"]),
+                kind=header["kind"],
+                shape=codec.shape,
+                bits=codec.bits,
+                scheme="auto" if header["choice"] else header["scheme"],
+                missing=header["missing"],
+            )
+            notices = tuple(map(Notice.model_validate, header["notices"]))
+            reference = Reference(*(arrays[f"fitted_{each.name}"] for each in fields(Reference)))
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise DatasetError("the codec file is damaged; restore or rebuild it") from error
+        feature = FittedFeature(group, codec, header["choice"], notices, reference)
+        # Keeping the bytes keeps the fingerprint, whichever library versions wrote them.
+        vars(feature)["_file"] = data
+        return feature
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FittedFeature.from_bytes, (self.to_bytes(),), {"group": self.group}
+
+    def check_reusable(self, group: FeatureGroup, schema: pa.Schema) -> None:
+        """Raises unless `codecs_from` may apply this codec to another job's group."""
+        fitted = self.group
+        where = f"`codecs_from`: packed group {group.name!r}"
+        remedy = "make the job match, or remove `codecs_from` to fit new codecs"
+        if absent := [column for column in fitted.columns if column not in schema.names]:
+            raise InputError(f"{where} was fitted on {some(absent)}, not in this input; {remedy}")
+        if set(group.columns) != set(fitted.columns):
+            odd = sorted(set(group.columns) ^ set(fitted.columns))
+            raise JobError(f"{where} differs from the fitted one in {some(odd)}; {remedy}")
+        if group.columns != fitted.columns:
+            raise JobError(
+                f"{where} was fitted with its columns in the order {some(fitted.columns)}; "
+                "list them in that order"
+            )
+        for key, asked, stored in (
+            ("bits", group.bits, fitted.bits),
+            ("scheme", group.scheme, self.codec.scheme),
+            ("missing", group.missing, fitted.missing),
+        ):
+            if asked not in ("auto", stored):
+                raise JobError(
+                    f"{where} was fitted with `{key}: {stored}`, and this job has {asked}; {remedy}"
+                )
+        framing_differs = (group.kind == "frames") != (fitted.kind == "frames")
+        if framing_differs or group.shape not in (None, fitted.shape):
+            raise InputError(
+                f"{where} was fitted on {fitted.kind} of shape {list(fitted.shape or ())}, and "
+                f"column {group.columns[0]!r} is {schema.field(group.columns[0]).type}; {remedy}"
+            )
+
+    def pack(self, batch: pa.RecordBatch, origin: Origin) -> pa.Array:
+        """Returns the batch's packed column. A wholly missing row is null, unless imputed."""
+        return self.pack_values(read_values(self.group, batch, origin), origin)
+
+    def pack_values(self, values: Values, origin: Origin) -> pa.Array:
+        try:
+            packed = self.codec.encode_matrix(values.matrix, complete=values.missing is None)
+        except NoRoomError as error:
+            row = error.row if values.owners is None else int(values.owners[error.row])
+            raise InputError(self._no_room(error.feature, origin(row))) from None
+        absent = values.absent
+        if values.frames is not None:
+            if packed.size > _MOST_BINARY_BYTES:
+                raise InputError(
+                    f"one batch of {self.group.name!r} from {origin(0)} packs to over 2 GiB; "
+                    "write the input with smaller row groups"
+                )
+            ends = np.cumsum(values.frames) * self.codec.row_bytes
+            offsets = np.concatenate([[0], ends]).astype(np.int32)
+            return self._array(len(ends), absent, offsets, packed)
+        if absent is not None:
+            packed, absent = self._with_absent_rows(packed, absent)
+        return self._array(len(packed), absent, packed)
+
+    def _with_absent_rows(self, packed: Bytes, absent: Bools) -> tuple[Bytes, Bools | None]:
+        every = np.zeros((len(absent), self.codec.row_bytes), np.uint8)
+        every[~absent] = packed
+        if self.codec.imputed is None:
+            return every, absent
+        every[absent] = self.codec.encode_matrix(self.codec.imputed[None])
+        return every, None
+
+    def _array(self, rows: int, absent: Bools | None, *parts: Any) -> pa.Array:
+        valid = None if absent is None else pa.py_buffer(np.packbits(~absent, bitorder="little"))
+        buffers = [valid, *(pa.py_buffer(part.ravel()) for part in parts)]
+        return pa.Array.from_buffers(self.field.type, rows, buffers)
+
+    def _no_room(self, feature: int, where: str) -> str:
+        reserve = "`missing: reserve` to keep a code for it"
+        if self.codec.bits == 1:
+            reserve += " (with 2 or more `bits`, or the values all decode alike)"
+        if self.group.scheme in ("global", "pca"):
+            reserve = f"`scheme: uniform` or `quantile` with {reserve}"
+        return (
+            f"column {self.group.label(feature)!r} has a null or NaN in {where}, and the "
+            f"{self.codec.bits}-bit `{self.codec.scheme}` codec of {self.group.name!r} has no code "
+            f"for that; fit it with `missing: impute` to store the train median, or with "
+            f"{reserve}, or fill or filter those rows"
+        )

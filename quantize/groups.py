@@ -1,0 +1,182 @@
+"""Which columns are packed together, and the shape of their rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from ..schemas.columns import RESERVED_PREFIX
+from ..schemas.errors import InputError, JobError, some, suggest
+from ..schemas.job import Missing, PackSpec, QualityLimits, Scheme
+from ..schemas.limits import MAX_PCA_WIDTH, MAX_WIDTH
+
+Kind = Literal["scalars", "vector", "frames"]
+Axes = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class FeatureGroup:
+    """Columns that one codec packs into one binary column."""
+
+    name: str
+    columns: tuple[str, ...]
+    kind: Kind
+    # One row's shape, or one frame's. None for plain lists, until data shows it.
+    shape: tuple[int, ...] | None
+    bits: int = 8
+    scheme: Scheme = "auto"
+    missing: Missing = "auto"
+    quality: QualityLimits = field(default_factory=QualityLimits)
+
+    def label(self, feature: int) -> str:
+        """Names one value of a row: its column, with its place if the column holds several."""
+        if self.kind == "scalars":
+            return self.columns[feature]
+        place = np.unravel_index(feature, self.shape) if self.shape else (feature,)
+        return f"{self.columns[0]}[{', '.join(map(str, place))}]"
+
+
+def resolve_groups(specs: Sequence[PackSpec], schema: pa.Schema) -> list[FeatureGroup]:
+    """Expands globs in schema order, and checks types, names and overlaps between groups."""
+    groups: dict[str, FeatureGroup] = {}
+    owners: dict[str, str] = {}
+    for spec in specs:
+        group = _resolve(spec, schema)
+        if group.name in groups:
+            raise JobError(f"two packed groups are named {group.name!r}; give one another `name`")
+        for column in group.columns:
+            if owners.setdefault(column, group.name) != group.name:
+                raise JobError(
+                    f"column {column!r} is in packed groups {owners[column]!r} and "
+                    f"{group.name!r}; keep it in one"
+                )
+        groups[group.name] = group
+    return list(groups.values())
+
+
+def packed_field(group: FeatureGroup, row_bytes: int) -> pa.Field:
+    return pa.field(group.name, pa.binary() if group.kind == "frames" else pa.binary(row_bytes))
+
+
+def estimate_packed_bytes(
+    group: FeatureGroup, schema: pa.Schema, column_bytes: Mapping[str, int]
+) -> float:
+    """Estimates the packed size of data whose columns take `column_bytes` when decoded."""
+    leaves = [column_layout(schema.field(column).type)[1] for column in group.columns]
+    values = sum(
+        column_bytes.get(column, 0) * 8 / leaf.bit_width
+        for column, leaf in zip(group.columns, leaves, strict=True)
+        if not pa.types.is_null(leaf)
+    )
+    width = math.prod(group.shape) if group.shape else 8
+    return float(values / width * math.ceil(width * group.bits / 8))
+
+
+def column_layout(kind: pa.DataType) -> tuple[Axes, pa.DataType]:
+    """Returns a type's list sizes, outermost first and None where free, and its values' type."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        in_order = not kind.permutation or kind.permutation == sorted(kind.permutation)
+        return (tuple(kind.shape), kind.value_type) if in_order else ((), kind)
+    if pa.types.is_dictionary(kind):
+        return column_layout(kind.value_type)
+    if not is_list(kind):
+        return (), kind
+    axes, leaf = column_layout(kind.value_type)
+    return (kind.list_size if pa.types.is_fixed_size_list(kind) else None, *axes), leaf
+
+
+def is_list(kind: pa.DataType) -> bool:
+    lists = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
+    return isinstance(kind, (pa.FixedSizeListType, *lists))
+
+
+def check_shape(group: FeatureGroup, shape: tuple[int, ...]) -> None:
+    """Refuses a width that the group's scheme cannot pack."""
+    width = math.prod(shape)
+    if not 0 < width <= MAX_WIDTH:
+        raise InputError(
+            f"packed group {group.name!r} has {width:,} values in a row, and packmix packs 1 to "
+            f"{MAX_WIDTH:,}; reshape it into frames, or carry it unpacked"
+        )
+    if group.scheme == "pca" and width > MAX_PCA_WIDTH:
+        raise JobError(
+            f"packed group {group.name!r} has {width:,} values in a row, and `pca` takes up to "
+            f"{MAX_PCA_WIDTH:,}; use `scheme: uniform`"
+        )
+
+
+def _resolve(spec: PackSpec, schema: pa.Schema) -> FeatureGroup:
+    columns = _expand(spec.columns, schema)
+    if spec.name is None and (len(spec.columns) > 1 or columns != spec.columns):
+        raise JobError(f"the packed group of {some(spec.columns)} needs a `name`; add one")
+    name = spec.name or columns[0]
+    if name.startswith(RESERVED_PREFIX):
+        raise JobError(f"names that start with {RESERVED_PREFIX!r} are reserved; rename {name!r}")
+    if spec.scheme == "global" and spec.bits not in (1, 2, 4, 8):
+        raise JobError(
+            f"packed group {name!r}: `global` takes 1, 2, 4 or 8 bits, not {spec.bits}; "
+            "change `bits`, or use `scheme: uniform`"
+        )
+    if spec.missing == "reserve" and spec.scheme in ("global", "pca"):
+        raise JobError(
+            f"packed group {name!r}: `{spec.scheme}` has no code to reserve for missing values; "
+            "use `missing: impute`, or `scheme: uniform` or `quantile`"
+        )
+    kind, shape = _kind_and_shape([schema.field(column) for column in columns])
+    group = FeatureGroup(
+        name, columns, kind, shape, spec.bits, spec.scheme, spec.missing, spec.quality
+    )
+    if shape is not None:
+        check_shape(group, shape)
+    return group
+
+
+def _expand(patterns: Sequence[str], schema: pa.Schema) -> tuple[str, ...]:
+    names = dict.fromkeys(name for name in schema.names if not name.startswith(RESERVED_PREFIX))
+    columns: list[str] = []
+    for pattern in patterns:
+        found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not found:
+            raise JobError(
+                f"`pack` names {pattern!r}, which is no column; {suggest(pattern, names)}"
+            )
+        columns += found
+    return tuple(dict.fromkeys(columns))
+
+
+def _kind_and_shape(fields: Sequence[pa.Field]) -> tuple[Kind, tuple[int, ...] | None]:
+    layouts = [_numeric_axes(column) for column in fields]
+    if len(fields) > 1 or layouts[0] in ((), (1,)):
+        for column, axes in zip(fields, layouts, strict=True):
+            if axes not in ((), (1,), (None,)):
+                raise InputError(
+                    f"column {column.name!r} ({column.type}) holds several values in a row, so it "
+                    "cannot share a packed group; give it a group of its own"
+                )
+        return "scalars", (len(fields),)
+    axes = layouts[0]
+    framed = len(axes) > 1 and None in axes[:2]
+    row = axes[1:] if framed else axes
+    if None in row[1:]:
+        raise InputError(
+            f"column {fields[0].name!r} ({fields[0].type}) nests too many lists to pack; "
+            "make the inner ones fixed-size, or carry it unpacked"
+        )
+    shape = tuple(size for size in row if size is not None)
+    return "frames" if framed else "vector", None if None in row else shape
+
+
+def _numeric_axes(column: pa.Field) -> Axes:
+    axes, leaf = column_layout(column.type)
+    types = pa.types
+    tests = (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal, types.is_null)
+    if not any(test(leaf) for test in tests):
+        raise InputError(
+            f"column {column.name!r} is {column.type}, which is not numeric and cannot be packed; "
+            "take it out of `pack`, or convert it to numbers, vectors or frames"
+        )
+    return axes
