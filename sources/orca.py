@@ -1,7 +1,6 @@
 """Orca datasets: Parquet files whose array fields hold one compressed `.npz` in each cell."""
 
 import json
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -160,10 +159,9 @@ def _to_arrow(arrays: list[_Array | None], field: ArrayField) -> pa.Array:
     null = np.array([array is None for array in arrays])
     if field.shape == ():
         return values.take(pa.array(np.cumsum(~null) - 1, mask=null)) if null.any() else values
-    if field.shape is not None and not null.any():
-        return pa.FixedSizeListArray.from_arrays(values, math.prod(field.shape))
     sizes = [0 if array is None else array.size for array in arrays]
     if field.shape is not None:
+        # The reader makes these tensors, unless a cell somewhere is null.
         return _lists(values, sizes, pa.array(null))
     lengths = pa.array([length for array in present for length in array.shape], pa.int32())
     shapes = _lists(lengths, [0 if array is None else array.ndim for array in arrays])

@@ -15,6 +15,9 @@ from .orca import ArrayField, decode_arrays
 from .parquet_reader import Decoding, read_row_groups
 from .scan import BATCH_BYTES, Piece, Reader
 
+# Adding a column copies the batch's list of columns, so past this many a new batch is cheaper.
+_FEW_COLUMNS = 16
+
 
 class ParquetSpan(NamedTuple):
     groups: range
@@ -38,24 +41,23 @@ class InputReader:
     foreign: Mapping[str, tuple[Reader, pa.Schema]]
 
     def read(self, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        schema, positions = _select(self.serialized_schema, tuple(columns))
+        selection = _select(self.serialized_schema, tuple(columns))
         stored = [name for name in columns if name not in piece.constants]
         span = piece.span
-        int96: tuple[str, ...] = ()
         if isinstance(span, ParquetSpan):
-            size = int(piece.column_bytes[positions].sum())
+            size = int(piece.column_bytes[selection.positions].sum())
             batches = read_row_groups(piece.file, span.decoding, span.groups, stored, size)
             arrays = [array for array in span.arrays if array.name in stored]
             batches = decode_arrays(batches, arrays, piece.file.uri) if arrays else batches
-            int96 = span.decoding.int96
         else:
             batches = self._read_foreign(piece, stored)
-        rows = 0
+        rows, conformer = 0, None
         for batch in batches:
             rows += batch.num_rows
             if rows > piece.rows:
                 break
-            yield from _cut(_conform(batch, schema, piece, int96))
+            conformer = conformer or _Conformer(selection, piece, batch.schema)
+            yield from _cut(conformer.conform(batch))
         if rows != piece.rows:
             raise InputError(
                 f"{piece.file.uri} does not hold the number of rows that it declares; "
@@ -65,7 +67,7 @@ class InputReader:
     def _read_foreign(self, piece: Piece, columns: list[str]) -> Iterator[pa.RecordBatch]:
         assert isinstance(piece.span, ForeignSpan)
         reader, own = self.foreign[piece.span.table]
-        _, positions = _select(self.serialized_schema, tuple(own.names))
+        positions = _select(self.serialized_schema, tuple(own.names)).positions
         inner = Piece(
             piece.file, piece.rows, piece.constants, piece.column_bytes[positions], piece.span.inner
         )
@@ -73,40 +75,69 @@ class InputReader:
         return reader.read(inner, [name for name in columns if name in own.names] or own.names[:1])
 
 
+class _Selection:
+    """The columns asked for."""
+
+    def __init__(self, whole: pa.Schema, names: tuple[str, ...]) -> None:
+        position = {name: index for index, name in enumerate(whole.names)}
+        # Their places in the scan's schema.
+        self.positions = np.array([position[name] for name in names], np.intp)
+        fields = map(whole.field, self.positions.tolist())
+        self.fields = {field.name: field.with_type(decoded(field.type)) for field in fields}
+        self.schema = pa.schema(self.fields.values())
+
+
 @functools.lru_cache(maxsize=16)
-def _select(serialized: bytes, columns: tuple[str, ...]) -> tuple[pa.Schema, list[int]]:
-    """Returns the batches' schema, and the place of each of its columns in the scan's."""
-    whole = pa.ipc.read_schema(pa.py_buffer(serialized))
-    position = {name: index for index, name in enumerate(whole.names)}
-    positions = [position[name] for name in columns]
-    fields = map(whole.field, positions)
-    return pa.schema([field.with_type(decoded(field.type)) for field in fields]), positions
+def _select(serialized: bytes, names: tuple[str, ...]) -> _Selection:
+    return _Selection(pa.ipc.read_schema(pa.py_buffer(serialized)), names)
 
 
-def _conform(
-    batch: pa.RecordBatch, schema: pa.Schema, piece: Piece, int96: tuple[str, ...]
-) -> pa.RecordBatch:
-    if not schema.names:
-        return batch.select([])
-    found = dict(zip(batch.schema.names, batch.columns, strict=True))
-    arrays = []
-    for name, kind in zip(schema.names, schema.types, strict=True):
-        if (text := piece.constants.get(name)) is not None:
+class _Conformer:
+    """Gives one piece's batches the selection's schema, touching only the columns that differ."""
+
+    def __init__(self, selection: _Selection, piece: Piece, read: pa.Schema) -> None:
+        self.selection = selection
+        self.piece = piece
+        self.int96 = piece.span.decoding.int96 if isinstance(piece.span, ParquetSpan) else ()
+        self.found = {
+            name: index for index, name in enumerate(read.names) if name not in piece.constants
+        }
+        self.kept: list[int] = []
+        self.remade: list[tuple[int, pa.Field]] = []
+        for place, (name, field) in enumerate(selection.fields.items()):
+            if name in self.found and field.equals(read.field(self.found[name]), True):
+                self.kept.append(self.found[name])
+            else:
+                self.remade.append((place, field))
+
+    def conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        result = batch.select(self.kept).replace_schema_metadata()
+        if len(self.remade) <= _FEW_COLUMNS:
+            for place, field in self.remade:
+                result = result.add_column(place, field, self._remake(batch, field))
+            return result
+        arrays = result.columns
+        for place, field in self.remade:
+            arrays.insert(place, self._remake(batch, field))
+        return pa.RecordBatch.from_arrays(arrays, schema=self.selection.schema)
+
+    def _remake(self, batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+        name, kind = field.name, field.type
+        if name in self.found:
+            array = batch.column(self.found[name])
+        elif (text := self.piece.constants.get(name)) is not None:
             array = _repeat(text, batch.num_rows)
-        elif name in found and name not in piece.constants:
-            array = found[name]
         else:
-            array = pa.nulls(batch.num_rows, kind)
+            return pa.nulls(batch.num_rows, kind)
         try:
-            array = to_timestamps(array, kind) if name in int96 else array
-            arrays.append(array if array.type == kind else _cast(array, kind))
+            array = to_timestamps(array, kind) if name in self.int96 else array
+            return array if array.type == kind else _cast(array, kind)
         except (ValueError, pa.ArrowException) as error:
             raise InputError(
-                f"column {name!r} of {piece.file.uri} cannot be read as {kind}, the type that the "
-                f"input's files share ({error}); rewrite the files with one type that fits, or "
-                "leave the column out by listing the others in `columns`"
+                f"column {name!r} of {self.piece.file.uri} cannot be read as {kind}, the type that "
+                f"the input's files share ({error}); rewrite the files with one type that fits, "
+                "or leave the column out by listing the others in `columns`"
             ) from None
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
