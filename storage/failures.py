@@ -92,4 +92,5 @@ def _remedy(error: BaseException, where: object) -> str | None:
 
 def _reason(error: BaseException) -> str:
     text = " ".join(str(getattr(error, "strerror", None) or error).split())
+    text = re.sub(r" error_info=\{.*\}", "", text)
     return text if len(text) <= 400 else f"{text[:400]}..."

@@ -22,7 +22,11 @@ class ArrowBackend(NamedTuple):
     path: str
 
     def open(self) -> pa.NativeFile:
-        return self.filesystem.open_input_file(self.path)
+        file = self.filesystem.open_input_file(self.path)
+        # This is how Arrow reports that a GCS download would not start.
+        if file.closed:
+            raise OSError("the download did not start")
+        return file
 
     def write(self, data: Bytes) -> None:
         if store_kind(self.filesystem):
@@ -49,6 +53,27 @@ class ArrowBackend(NamedTuple):
         return _entry("", info, self._tick_ns())
 
     def entries(self, *, recursive: bool, follow_links: bool) -> list[Entry]:
+        if store_kind(self.filesystem) != "gcs":
+            return self._list(recursive)
+        # Arrow reports a GCS folder only if it has a marker object, so find them from the keys.
+        found = set(self._list(recursive=True))
+        for name in [entry.name for entry in found]:
+            while name := name.rpartition("/")[0]:
+                found.add(Entry(name, is_folder=True))
+        return [entry for entry in found if recursive or "/" not in entry.name]
+
+    def delete(self) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.delete_file(self.path)
+
+    def delete_if_empty(self) -> None:
+        # On S3 a folder outlives its files, as a marker that Arrow leaves when it removes one.
+        found = self.describe()
+        if found and found.is_folder and all(entry.is_folder for entry in self._list(True)):
+            with suppress(FileNotFoundError):
+                self.filesystem.delete_dir(self.path)
+
+    def _list(self, recursive: bool) -> list[Entry]:
         selector = pyarrow.fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)
         try:
             found = self.filesystem.get_file_info(selector)
@@ -60,15 +85,6 @@ class ArrowBackend(NamedTuple):
         base, tick_ns = self.path.strip("/"), self._tick_ns()
         named = ((info.path.strip("/").removeprefix(base).lstrip("/"), info) for info in found)
         return [_entry(name, info, tick_ns) for name, info in named if name]
-
-    def delete(self) -> None:
-        with suppress(FileNotFoundError):
-            self.filesystem.delete_file(self.path)
-
-    def delete_if_empty(self) -> None:
-        if all(entry.is_folder for entry in self.entries(recursive=True, follow_links=True)):
-            with suppress(FileNotFoundError):
-                self.filesystem.delete_dir(self.path)
 
     def _upload(self, path: str, data: Bytes) -> None:
         with self.filesystem.open_output_stream(path, compression=None) as stream:
