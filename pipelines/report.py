@@ -1,0 +1,78 @@
+"""`packmix report`: one HTML page about a build, with no scripts and nothing to fetch."""
+
+import json
+import os
+import re
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from ..schemas.metadata import Metadata
+    from ..schemas.quality import QualityReport
+
+_MAX_JOB_CHARACTERS = 20_000
+
+
+@click.command("report")
+@click.argument("output")
+@click.option("--build", metavar="ID", help="A build other than the current one.")
+@click.option(
+    "--to",
+    "-o",
+    "target",
+    metavar="FILE",
+    help="Where to write, or - for standard output. Default: NAME-report.html, here.",
+)
+def report_command(output: str, build: str | None, target: str | None) -> None:
+    """Write an HTML page about a build's size, mix and losses, and print its path."""
+    from ..schemas.errors import JobError
+    from ..schemas.job_paths import absolute_path
+    from ..schemas.quality import QualityReport
+    from ..storage.builds import read_metadata
+    from ..storage.files import read_file
+    from ..storage.location import Location
+
+    location = Location(output)
+    metadata = read_metadata(location, build)
+    quality = QualityReport(features={})
+    if "quality" in metadata.files:
+        quality = QualityReport.from_bytes(read_file(location, metadata.files["quality"]))
+    name = Location(absolute_path(location.uri, os.getcwd())).name or "dataset"
+    page = render_report(name, metadata, quality).encode(errors="replace")
+    if target == "-":
+        click.echo(page, nl=False)
+        return
+    target = target or re.sub(r"[^\w.=-]", "_", name) + "-report.html"
+    file = Location(absolute_path(target, os.getcwd()))
+    if file.is_folder():
+        raise JobError(f"--to {target} is a folder; give a file name, such as report.html")
+    file.write(page)
+    click.echo(file.uri)
+
+
+def render_report(name: str, metadata: "Metadata", quality: "QualityReport") -> str:
+    """Returns the page. Every name is escaped, and long lists are cut to their worst entries."""
+    import jinja2
+
+    from . import report_content, report_numbers
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(os.path.join(os.path.dirname(__file__), "templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= report_numbers.FILTERS
+    job = json.dumps(metadata.job, indent=2, ensure_ascii=False)
+    if len(job) > _MAX_JOB_CHARACTERS:
+        job = job[:_MAX_JOB_CHARACTERS] + "\n… metadata.json has the rest"
+    return environment.get_template("report.html").render(
+        name=name,
+        build=metadata,
+        size=report_content.describe_size(metadata),
+        mix=report_content.describe_mix(metadata),
+        groups=report_content.describe_groups(metadata, quality),
+        job=job,
+    )
