@@ -157,9 +157,9 @@ def _carried_lines(survey: "Survey") -> Iterator[str]:
     yield f"# Carried unchanged: {_some(survey.carried) or 'nothing'}."
     for reason, names in survey.not_packed.items():
         yield f"# Not packed, {reason}: {_some(names)}."
-    for name, problem in survey.unreadable.items():
+    for name, problem in survey.left_out.items():
         yield f"# Left out, {_quote(name)}: {_quote(problem)}"
-    if survey.unreadable:
+    if survey.left_out:
         yield from _list_lines("columns", survey.carried)
     else:
         yield "# To carry fewer, list them under `columns`."

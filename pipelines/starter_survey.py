@@ -47,7 +47,8 @@ class Survey:
     carried: list[str] = field(default_factory=list)
     # Float columns that are carried, by the reason.
     not_packed: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    unreadable: dict[str, str] = field(default_factory=dict)
+    # Columns that a build would refuse, with the reason.
+    left_out: dict[str, str] = field(default_factory=dict)
     has_split: bool = False
     splits: list[str] = field(default_factory=list)
     train: str | None = None
@@ -56,11 +57,13 @@ class Survey:
 
 
 def survey_input(scan: Scan) -> Survey:
-    survey = Survey(unreadable=dict(scan.problems))
+    survey = Survey(left_out=dict(scan.problems))
     for name in scan.schema.names:
         if name.startswith(RESERVED_PREFIX) or name == MASK:
-            survey.unreadable[name] = "packmix reserves this name"
-    names = [name for name in scan.schema.names if name not in survey.unreadable]
+            survey.left_out[name] = "packmix reserves this name"
+        elif name.endswith(LENGTH_SUFFIX) and _is_padded(name.removesuffix(LENGTH_SUFFIX), scan):
+            survey.left_out[name] = "loaders give the lengths of a list under this name"
+    names = [name for name in scan.schema.names if name not in survey.left_out]
     _choose_groups(survey, scan, names)
     survey.has_split = "split" in scan.schema.names
     if "split" in names and not pa.types.is_nested(scan.schema.field("split").type):
@@ -71,6 +74,10 @@ def survey_input(scan: Scan) -> Survey:
     varied = [name for name in keys if len({p.constants.get(name) for p in scan.pieces}) > 1]
     survey.source_columns = varied or [name for name in ("speaker", "label") if name in names][:1]
     return survey
+
+
+def _is_padded(name: str, scan: Scan) -> bool:
+    return name in scan.schema.names and None in column_layout(scan.schema.field(name).type)[0]
 
 
 def _spread(pieces: Sequence[Piece], count: int) -> list[Piece]:
@@ -131,10 +138,7 @@ def _choose_groups(survey: Survey, scan: Scan, names: list[str]) -> None:
 
     scalars, packed = [], set()
     for name, sample in samples.items():
-        reason = sample.reason_to_carry()
-        if not reason and sample.has_frames() and name + LENGTH_SUFFIX in names:
-            reason = f"since loaders would add a second column ending {LENGTH_SUFFIX}"
-        if reason:
+        if reason := sample.reason_to_carry():
             survey.not_packed[reason].append(name)
             continue
         packed.add(name)
