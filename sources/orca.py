@@ -30,7 +30,9 @@ class ArrayField(NamedTuple):
     dtype: str
     # None if it varies.
     shape: tuple[int, ...] | None
-    mean_bytes: float
+    # Mean sizes, of an array and of the cell that holds it.
+    array_bytes: float
+    cell_bytes: float
 
     @property
     def value_type(self) -> pa.DataType:
@@ -74,12 +76,13 @@ def probe_array(
 
     Orca enforces neither the declared type nor the declared shape, so the cells decide.
     """
-    dtypes, shapes, sizes = [], set(), []
+    dtypes, shapes, sizes, stored = [], set(), [], 0
     for uri, cell in cells:
         array = _load(cell, name, uri)
         dtypes.append(array.dtype)
         shapes.add(array.shape)
         sizes.append(array.nbytes)
+        stored += len(cell)
         if len(sizes) == _SAMPLE_CELLS or sum(sizes) > BATCH_BYTES:
             break
     if not sizes:
@@ -90,7 +93,8 @@ def probe_array(
     dtype = text or np.result_type(*(d for d in dtypes if d.kind not in "US")).name
     shape = min(shapes)
     varies = len(shapes) > 1 or -1 in declared or None in declared or 0 in shape or (text and shape)
-    return ArrayField(name, dtype, None if varies else shape, sum(sizes) / len(sizes))
+    means = sum(sizes) / len(sizes), stored / len(sizes)
+    return ArrayField(name, dtype, None if varies else shape, *means)
 
 
 def decode_arrays(

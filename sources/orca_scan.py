@@ -63,7 +63,7 @@ def _decoded(
         column = scan.layout.position[array.name]
         fields[column] = array.field(has_nulls)
         for _, rows, sizes in scan.stretches:
-            sizes[column] = rows * array.mean_bytes
+            sizes[column] = rows * array.array_bytes
     return dataclasses.replace(
         scan,
         layout=layout_of(pa.schema(fields)),

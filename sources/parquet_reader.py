@@ -1,6 +1,7 @@
 """Reads row groups of a Parquet file in bounded batches, with the types that the file has."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from ..storage.location import FileEntry, Location
-from .arrow_types import loosened
+from .arrow_types import children, loosened
 from .footer import (
     changed,
     check_unchanged,
@@ -21,12 +22,14 @@ from .footer import (
     with_arrow_schema,
     with_raw_int96,
 )
-from .layout import Layout, layout_of
+from .large_pages import has_large_pages, stream_values
+from .layout import Layout, Leaf, layout_of
 from .scan import BATCH_BYTES, PIECE_BYTES
 
 # Past this many bytes, a mean says too little about the size of any one stretch of rows.
 _UNEVEN_BYTES = 4 * PIECE_BYTES
 _UNEVEN_STEP_ROWS = 128
+_MIN_COLUMN_BYTES = 16 << 10
 
 
 class Decoding(NamedTuple):
@@ -90,6 +93,11 @@ def read_row_groups(
             yield batch
 
 
+def batch_bytes(columns: int) -> int:
+    """Returns the size to aim for. Wide batches are larger, as each column has a fixed cost."""
+    return min(max(BATCH_BYTES, columns * _MIN_COLUMN_BYTES), PIECE_BYTES)
+
+
 def read_batches(
     source: pa.NativeFile,
     prepared: Prepared,
@@ -98,35 +106,74 @@ def read_batches(
     decoded_bytes: float,
     remote: bool = False,
 ) -> Iterator[pa.RecordBatch]:
+    """Yields the rows of `groups`, in which `columns` take about `decoded_bytes`."""
     metadata, layout = prepared
-    counts = {group: metadata.row_group(group).num_rows for group in groups}
-    rows = sum(counts.values())
-    batch_rows = max(1, min(rows, int(rows * BATCH_BYTES / max(decoded_bytes, 1))))
+    groups = [group for group in groups if metadata.row_group(group).num_rows]
+    rows = sum(metadata.row_group(group).num_rows for group in groups)
     positions = {layout.position[name] for name in columns if name in layout.position}
-    if not positions:
-        for start in range(0, rows, batch_rows):
-            yield pa.record_batch([pa.nulls(min(batch_rows, rows - start))], [""]).select([])
-        return
-    numbers = [number for column in sorted(positions) for number in layout.leaf_numbers[column]]
-    uneven = decoded_bytes > _UNEVEN_BYTES and any(
-        leaf.column in positions and None in (leaf.value_bytes, leaf.per_row)
-        for leaf in layout.varying
-    )
-    buffer_bytes = 0
-    if decoded_bytes > PIECE_BYTES:
+    target = batch_bytes(len(positions))
+    batch_rows = max(1, min(rows, int(rows * target / max(decoded_bytes, 1))))
+    step, streamed = batch_rows, {}
+    if decoded_bytes > _UNEVEN_BYTES:
+        wanted = [leaf for leaf in layout.varying if leaf.column in positions]
+        if any(None in (leaf.value_bytes, leaf.per_row) for leaf in wanted):
+            step = min(batch_rows, _UNEVEN_STEP_ROWS)
+        streamed = _stream_large_pages(source, prepared, groups, wanted)
+    numbers = [
+        n for column in sorted(positions - set(streamed)) for n in layout.leaf_numbers[column]
+    ]
+    if numbers:
         buffer_bytes = min(PIECE_BYTES // len(numbers), BATCH_BYTES if remote else 1 << 20)
-    reader = open_reader(source, metadata, buffer_bytes, coalesce=remote)
-    step = min(batch_rows, _UNEVEN_STEP_ROWS) if uneven else batch_rows
-    batches = reader.iter_batches(step, [g for g in groups if counts[g]], numbers, False)
-    yield from _gather(batches) if step < batch_rows else batches
+        buffer_bytes = buffer_bytes if decoded_bytes > PIECE_BYTES else 0
+        reader = open_reader(source, metadata, buffer_bytes, coalesce=remote)
+        batches = reader.iter_batches(step, groups, numbers, use_threads=False)
+    else:
+        batches = (_no_columns(min(step, rows - start)) for start in range(0, rows, step))
+    for column, values in streamed.items():
+        batches = _with_values(batches, layout.decoded.field(column), values)
+    yield from _gather(batches, target) if step < batch_rows else batches
 
 
-def _gather(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _no_columns(rows: int) -> pa.RecordBatch:
+    return pa.record_batch([pa.nulls(rows)], [""]).select([])
+
+
+def _stream_large_pages(
+    source: pa.NativeFile, prepared: Prepared, groups: list[int], wanted: list[Leaf]
+) -> dict[int, Iterator[bytes | None]]:
+    """Returns the values of each flat column that pyarrow could not read in bounded memory."""
+    streamed = {}
+    # A row group this large is a piece by itself.
+    for leaf in wanted if len(groups) == 1 else ():
+        column = prepared.layout.decoded.field(leaf.column)
+        chunk = prepared.metadata.row_group(groups[0]).column(leaf.number)
+        if not children(column.type) and has_large_pages(source, chunk):
+            streamed[leaf.column] = stream_values(source, chunk, column.nullable)
+    return streamed
+
+
+def _with_values(
+    batches: Iterator[pa.RecordBatch], column: pa.Field, values: Iterator[bytes | None]
+) -> Iterator[pa.RecordBatch]:
+    """Adds a column, and divides a batch as soon as its values are large enough."""
+    for batch in batches:
+        held: list[bytes | None] = []
+        held_bytes = 0
+        for stop, value in enumerate(itertools.islice(values, batch.num_rows), 1):
+            held.append(value)
+            held_bytes += len(value or b"")
+            if held_bytes >= BATCH_BYTES or stop == batch.num_rows:
+                array = pa.array(held, column.type)
+                yield batch.slice(stop - len(held), len(held)).append_column(column, array)
+                held, held_bytes = [], 0
+
+
+def _gather(batches: Iterator[pa.RecordBatch], target_bytes: int) -> Iterator[pa.RecordBatch]:
     held: list[pa.RecordBatch] = []
     held_bytes = 0
     for batch in batches:
         size = batch.get_total_buffer_size()
-        if held and held_bytes + size > BATCH_BYTES:
+        if held and held_bytes + size > target_bytes:
             yield pa.concat_batches(held) if len(held) > 1 else held[0]
             held, held_bytes = [], 0
         held.append(batch)

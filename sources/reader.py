@@ -12,8 +12,8 @@ from ..schemas.errors import InputError
 from .arrow_types import children, decoded, storage
 from .int96 import to_timestamps
 from .orca import ArrayField, decode_arrays
-from .parquet_reader import Decoding, read_row_groups
-from .scan import BATCH_BYTES, Piece, Reader
+from .parquet_reader import Decoding, batch_bytes, read_row_groups
+from .scan import Piece, Reader
 
 # Adding a column copies the batch's list of columns, so past this many a new batch is cheaper.
 _FEW_COLUMNS = 16
@@ -46,8 +46,9 @@ class InputReader:
         span = piece.span
         if isinstance(span, ParquetSpan):
             size = int(piece.column_bytes[selection.positions].sum())
-            batches = read_row_groups(piece.file, span.decoding, span.groups, stored, size)
             arrays = [array for array in span.arrays if array.name in stored]
+            size += int(piece.rows * sum(array.cell_bytes for array in arrays))
+            batches = read_row_groups(piece.file, span.decoding, span.groups, stored, size)
             batches = decode_arrays(batches, arrays, piece.file.uri) if arrays else batches
         else:
             batches = self._read_foreign(piece, stored)
@@ -160,7 +161,7 @@ def _repeat(text: str, rows: int) -> pa.Array:
 
 def _cut(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Divides a batch whose rows turned out far larger than the estimate."""
-    limit = 2 * BATCH_BYTES
+    limit = 2 * batch_bytes(batch.num_columns)
     if batch.num_rows > 1 and batch.get_total_buffer_size() > limit and batch.nbytes > limit:
         yield from _cut(batch.slice(0, batch.num_rows // 2))
         yield from _cut(batch.slice(batch.num_rows // 2))

@@ -14,7 +14,8 @@ from ..storage.location import FileEntry
 
 # A piece spans about this many decoded bytes, unless one row group is larger.
 PIECE_BYTES = 32 << 20
-# Readers yield batches of about this many decoded bytes, or of one row if that is larger.
+# Readers yield batches of about this many decoded bytes, or of one row if that is larger. Batches
+# of thousands of columns may reach PIECE_BYTES.
 BATCH_BYTES = 8 << 20
 
 

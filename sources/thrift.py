@@ -65,13 +65,16 @@ class Cursor:
         raise ValueError(f"unknown Thrift type {kind}")
 
 
+def encode_varint(value: int) -> bytes:
+    low = bytearray()
+    while value >= 0x80:
+        low.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*low, value])
+
+
 def encode_binary(value: bytes) -> bytes:
-    """Encodes a byte string, with its length."""
-    length, prefix = len(value), bytearray()
-    while length >= 0x80:
-        prefix.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*prefix, length]) + value
+    return encode_varint(len(value)) + value
 
 
 def encode_i32_field(number: int, value: int) -> bytes:

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from packmix.schemas.errors import InputError
-from packmix.sources import parquet, parquet_reader, reader
 from packmix.sources.formats import scan_input
 from packmix.sources.thrift import Cursor
 
@@ -18,16 +17,6 @@ from .inputs import batches, listing, read, rows, scan, write
 
 PAIR = pa.list_(pa.float32(), 2)
 INT96 = {"use_deprecated_int96_timestamps": True}
-
-
-@pytest.fixture
-def small_limits(monkeypatch):
-    """Scales pieces down to 256 KiB and batches to 64 KiB."""
-    for module in (parquet, parquet_reader):
-        monkeypatch.setattr(module, "PIECE_BYTES", 256 << 10)
-    for module in (parquet_reader, reader):
-        monkeypatch.setattr(module, "BATCH_BYTES", 64 << 10)
-    monkeypatch.setattr(parquet_reader, "_UNEVEN_BYTES", 1 << 20)
 
 
 def blank_data(path):
