@@ -13,6 +13,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+_UNMARKED = {"x000": "utf-32-le", "000x": "utf-32-be", "x0x0": "utf-16-le", "0x0x": "utf-16-be"}
 _BINARY_KINDS = {
     b"PK\x03\x04": "a spreadsheet workbook or zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -69,10 +70,5 @@ def _declared_encoding(data: bytes) -> str | None:
         if data.startswith(mark):
             return encoding
     # Without a mark, wide encodings show by the zero bytes of their first, ASCII, characters.
-    zeros = tuple(byte == 0 for byte in data[:4])
-    return {
-        (False, True, True, True): "utf-32-le",
-        (True, True, True, False): "utf-32-be",
-        (False, True, False, True): "utf-16-le",
-        (True, False, True, False): "utf-16-be",
-    }.get(zeros)
+    zeros = "".join("x" if byte else "0" for byte in data[:4])
+    return _UNMARKED.get(zeros)
