@@ -6,6 +6,7 @@ the output, and the launcher analyzes them.
 """
 
 import json
+import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,7 @@ from .tft_signature import Signature
 from .tft_tensors import Input, adapter_config, input_batch
 
 _MANIFEST = "batches.json"
+_GCS_EMULATORS = ("CLOUD_STORAGE_EMULATOR_ENDPOINT", "STORAGE_EMULATOR_HOST")
 
 
 def analyze(
@@ -64,8 +66,10 @@ def analyze(
 
 
 def _tensorflow_reaches(folder: Location) -> bool:
-    schemes = tf.io.gfile.get_registered_schemes()
-    return folder.filesystem is None and str(folder).startswith("gs://") and "gs" in schemes
+    # TensorFlow would ignore an emulator's address, and go to the real service.
+    if folder.filesystem is not None or any(map(os.environ.get, _GCS_EMULATORS)):
+        return False
+    return str(folder).startswith("gs://") and "gs" in tf.io.gfile.get_registered_schemes()
 
 
 def _analyzer_inputs(

@@ -1,0 +1,85 @@
+"""Rebuilds GiGL's logical feature vectors from packed and raw features."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ..quantize.global_range import GlobalCodec
+from ..schemas.errors import InputError, JobError
+from ..storage.location import Location
+
+__all__ = ["FeatureDecoder"]
+
+
+class FeatureDecoder:
+    """Decodes packed features, and puts them back in their places among the raw ones.
+
+    It takes the path of a `feature_quantization_metadata.json`, or its parsed content.
+
+        decoder = FeatureDecoder("feature_quantization_metadata.json")
+        features = decoder.restore(batch[decoder.packed_feature_key], raw)
+    """
+
+    packed_feature_key: str
+    quantized_feature_indices: tuple[int, ...]
+
+    def __init__(self, metadata: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        where = "the metadata" if isinstance(metadata, Mapping) else os.fspath(metadata)
+        try:
+            given = (
+                metadata if isinstance(metadata, Mapping) else json.loads(Location(where).read())
+            )
+            self.packed_feature_key = given["packed_feature_key"]
+            indices = self.quantized_feature_indices = tuple(given["quantized_feature_indices"])
+            is_index = [type(index) is int and index >= 0 for index in indices]
+            if not indices or not all(is_index) or len(set(indices)) < len(indices):
+                raise ValueError("quantized_feature_indices must be distinct whole numbers")
+            if type(given["bits"]) is not int:
+                raise ValueError("bits must be a whole number")
+            self._codec = GlobalCodec.from_statistics(given["bits"], len(indices), given)
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{where} is not GiGL's quantization metadata: {reason}") from None
+
+    def decode(self, packed: Any) -> npt.NDArray[np.float32]:
+        """Returns `[rows, quantized features]`, in the order of the spec's `feature_keys`.
+
+        `packed` is uint8 `[rows, bytes]`, a sequence of `bytes`, or the Arrow column.
+        """
+        if isinstance(packed, pa.Array | pa.ChunkedArray) and hasattr(packed.type, "value_type"):
+            packed = _only_items(packed)
+        return self._codec.decode(packed)
+
+    def restore(self, packed: Any, raw: npt.ArrayLike | None = None) -> npt.NDArray[np.float32]:
+        """Returns `[rows, all features]`, in the order of `logical_feature_keys`.
+
+        `raw` holds the features that were not quantized, side by side in that same order.
+        """
+        decoded = self.decode(packed)
+        rows, indices = decoded.shape[:-1], list(self.quantized_feature_indices)
+        others = np.empty((*rows, 0), np.float32) if raw is None else np.asarray(raw, np.float32)
+        if not others.ndim or others.shape[:-1] != rows:
+            raise JobError(f"raw has shape {others.shape}; give it the shape {(*rows, 'features')}")
+        width = others.shape[-1] + len(indices)
+        if max(indices) >= width:
+            raise JobError(
+                f"raw has {others.shape[-1]} features, and a quantized one belongs at position "
+                f"{max(indices)}; pass every feature that was not quantized"
+            )
+        logical = np.empty((*rows, width), np.float32)
+        logical[..., indices] = decoded
+        logical[..., np.delete(np.arange(width), indices)] = others
+        return logical
+
+
+def _only_items(lists: pa.Array | pa.ChunkedArray) -> pa.Array:
+    import pyarrow.compute as pc
+
+    if (pc.list_value_length(lists).fill_null(0).to_numpy() != 1).any():
+        raise InputError("each row of the packed column must be a list of one bytes value")
+    return pc.list_flatten(lists)
