@@ -1,5 +1,6 @@
 """Folders whose Parquet files are not all live data, and so cannot be read by listing."""
 
+import re
 from collections.abc import Collection
 
 from ..schemas.errors import InputError, StorageError
@@ -12,7 +13,7 @@ _LOG_FOLDERS = {
     "_spark_metadata": "the output of a Spark stream",
 }
 _ICEBERG_FOLDER = "metadata"
-_ICEBERG_SUFFIXES = (".metadata.json", ".metadata.json.gz")
+_ICEBERG_FILE = re.compile(r"(v\d+|\d+(-.*)?)(\.gz)?\.metadata\.json(\.gz)?")
 
 
 def refuse_stale(folders: Folders, root: str, holders: Collection[str], cleared: set[str]) -> None:
@@ -55,7 +56,7 @@ def _logged_table(folders: Folders, folder: str) -> str | None:
             return table
     if folders.has_folder(folder, _ICEBERG_FOLDER):
         names = folders.names(join(folder, _ICEBERG_FOLDER)).files
-        if any(name.endswith(_ICEBERG_SUFFIXES) for name in names):
+        if any(map(_ICEBERG_FILE.fullmatch, names)):
             return "an Iceberg table"
     return None
 

@@ -199,6 +199,7 @@ def test_tables_with_logs_are_refused_unless_files_are_named(tmp_path, log, kind
 
 def test_a_folder_named_metadata_is_not_iceberg(tmp_path):
     write(tmp_path / "metadata" / "p.parquet")
+    touch(tmp_path / "metadata" / "survey.metadata.json", b"{}")
     assert rows(tmp_path) == [{"x": 1}]
 
 

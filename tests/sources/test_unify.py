@@ -9,6 +9,8 @@ import pytest
 from packmix.schemas.errors import InputError
 
 from .inputs import batches, read, rows, scan, write
+from .kaldi_files import write_data_folder
+from .test_orca import write_orca
 
 TEXT_CODES = pa.dictionary(pa.int8(), pa.string())
 
@@ -219,3 +221,23 @@ def test_repeated_and_reserved_names_are_errors_only_if_used(tmp_path):
     with pytest.raises(InputError, match=r"'_packmix_row' of .*/a starts with"):
         scanned.check_columns(["_packmix_row"])
     assert [batch.to_pydict() for batch in batches(scanned, ["x"])] == [{"x": [2]}]
+
+
+def test_named_tables_may_differ_in_format(tmp_path):
+    frames = np.arange(6, dtype=np.float32).reshape(3, 2)
+    write_data_folder(tmp_path / "kaldi", {"anna-1": frames})
+    plain = {"id": ["p"], "label": pa.array([5], pa.int8()), "features": [[[6.0, 7.0]]]}
+    write(tmp_path / "plain" / "split=dev" / "p", plain)
+    write_orca(tmp_path / "orca", [1], [np.ones(1)])
+    tables = {name: tmp_path / name for name in ("kaldi", "orca", "plain")}
+    names = ["source", "split", "label", "features", "x"]
+    assert read(tables, names, allow_missing=names).to_pydict() == {
+        "source": ["kaldi", "orca", "plain"],
+        "split": ["train", None, "dev"],
+        "label": [0, None, 5],
+        "features": [frames.tolist(), None, [[6, 7]]],
+        "x": [None, [1], None],
+    }
+    assert read(tables, ["source"]).num_rows == 3
+    assert scan(tables).info["feat_dim"] == 2
+    assert scan(tmp_path / "kaldi").schema.names == ["id", "label", "speaker", "features", "split"]
