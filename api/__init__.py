@@ -1,1 +1,63 @@
-"""Quantized, pre-mixed training shards."""
+"""Quantized, pre-mixed training shards.
+
+The names here, and those in the docs, are public. Each is imported on first use, so that reading
+a dataset loads neither Beam nor a training framework.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .loaders.augment import Cutout, SpecAugment
+    from .loaders.dataset import Dataset
+    from .loaders.dataset import open_dataset as open
+    from .pipelines.build import BuildResult, build, plan
+    from .pipelines.draft import Draft
+    from .planning.plan import Plan
+    from .schemas.errors import (
+        DatasetError,
+        InputError,
+        JobError,
+        PackmixError,
+        QualityError,
+        StorageError,
+    )
+
+__all__ = [
+    "BuildResult",
+    "Cutout",
+    "Dataset",
+    "DatasetError",
+    "Draft",
+    "InputError",
+    "JobError",
+    "PackmixError",
+    "Plan",
+    "QualityError",
+    "SpecAugment",
+    "StorageError",
+    "build",
+    "open",
+    "plan",
+]
+
+_MODULES = {
+    "loaders.augment": ("Cutout", "SpecAugment"),
+    "loaders.dataset": ("Dataset", "open"),
+    "pipelines.build": ("BuildResult", "build", "plan"),
+    "pipelines.draft": ("Draft",),
+    "planning.plan": ("Plan",),
+    "schemas.errors": tuple(name for name in __all__ if name.endswith("Error")),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            found = import_module(f".{module}", __name__)
+            return getattr(found, "open_dataset" if name == "open" else name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

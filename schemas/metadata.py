@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from .column_facts import ColumnFacts
 from .errors import DatasetError
 
 FORMAT_VERSION = 1
@@ -125,6 +126,7 @@ class Metadata(Record):
     features: dict[str, FeatureInfo]
     # The columns carried unchanged.
     columns: tuple[str, ...]
+    column_facts: dict[str, ColumnFacts] = {}
     key: str | None = None
     # Facts from the input format, such as Kaldi's `feat_dim`.
     info: dict[str, Any] = {}

@@ -1,5 +1,6 @@
 """The shard file: plain Parquet whose footer holds a checksum of each column chunk."""
 
+import base64
 import json
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -31,9 +32,16 @@ def chunk_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
 
 
 def encode_shard(
-    table: pa.Table, row_group_rows: int, codec_fingerprints: Mapping[str, str]
+    table: pa.Table,
+    row_group_rows: int,
+    codec_fingerprints: Mapping[str, str],
+    read_as: pa.Schema | None = None,
 ) -> EncodedShard:
-    """Encodes a shard. The same rows give the same bytes, however the table is chunked."""
+    """Encodes a shard. The same rows give the same bytes, however the table is chunked.
+
+    `read_as` is the schema that Arrow readers get. It may make dictionaries of plain columns,
+    which Parquet stores alike.
+    """
     leaves = _leaf_columns(table.schema)
     paths = [leaf.path for leaf in leaves]
     # Codes do not compress, and a dictionary of numbers costs more time than it saves space.
@@ -43,13 +51,14 @@ def encode_shard(
     # Offsets are known only once the footer is written, so checksums overwrite a placeholder.
     placeholder = b"?" * (CHECKSUM_DIGITS * len(starts) * len(leaves))
     sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(
-        sink, table.schema, compression=compression, use_dictionary=text, write_statistics=False
-    ) as writer:
+    options = {"compression": compression, "use_dictionary": text, "write_statistics": False}
+    with pq.ParquetWriter(sink, table.schema, **options) as writer:
         for start in starts:
             writer.write_table(table.slice(start, row_group_rows).combine_chunks(), row_group_rows)
         codecs = json.dumps(dict(codec_fingerprints), sort_keys=True)
         writer.add_key_value_metadata({CHECKSUMS_KEY: placeholder, CODECS_KEY: codecs})
+        if read_as is not None and read_as != table.schema:
+            writer.add_key_value_metadata({b"ARROW:schema": base64.b64encode(read_as.serialize())})
     buffer = sink.getvalue()
     footer = pq.read_metadata(pa.BufferReader(buffer))
     data = memoryview(buffer).cast("B")

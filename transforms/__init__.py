@@ -1,1 +1,29 @@
 """Beam transforms over Arrow record batches, one for each stage of a build."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .fit import FitCodecs, LoadCodecs
+    from .mix import MixRows
+    from .pack import PackFeatures
+    from .read import ReadBatches
+    from .write import WriteShards
+
+__all__ = ["FitCodecs", "LoadCodecs", "MixRows", "PackFeatures", "ReadBatches", "WriteShards"]
+
+_MODULES = {
+    "FitCodecs": "fit",
+    "LoadCodecs": "fit",
+    "MixRows": "mix",
+    "PackFeatures": "pack",
+    "ReadBatches": "read",
+    "WriteShards": "write",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that planning a job with preprocessing does not load what it will not run.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

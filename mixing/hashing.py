@@ -1,0 +1,62 @@
+"""Stable 64-bit hashes of whole arrays. Stored orders and hash splits depend on every bit here."""
+
+import hashlib
+import json
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Hashes = npt.NDArray[np.uint64]
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BYTES_PER_STEP = 1 << 20
+
+
+def scramble(values: npt.ArrayLike) -> Hashes:
+    """Applies SplitMix64's finaliser, a bijection in which every bit affects every other."""
+    mixed = np.array(values, dtype=np.uint64, ndmin=1)
+    mixed ^= mixed >> 30
+    mixed *= 0xBF58476D1CE4E5B9
+    mixed ^= mixed >> 27
+    mixed *= 0x94D049BB133111EB
+    mixed ^= mixed >> 31
+    return mixed
+
+
+def combine(keys: npt.ArrayLike, numbers: npt.ArrayLike) -> Hashes:
+    """Derives an unrelated key for each number from an already well-mixed key."""
+    return scramble(np.asarray(keys, np.uint64) ^ scramble(np.array(numbers, np.uint64) + GOLDEN))
+
+
+def named_key(*parts: object) -> int:
+    """Hashes JSON values into a key."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest())
+
+
+def hash_values(values: pa.Array) -> Hashes:
+    """Hashes values that are not null by their text, so 7 and "7" agree at any integer width."""
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    kind = values.type
+    is_bytes = kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+    if not (is_bytes or pa.types.is_fixed_size_binary(kind)):
+        values = values.cast(pa.large_string())
+    values = values.cast(pa.large_binary())
+    if len(values) == 0:
+        return np.empty(0, np.uint64)
+    _, offsets_buffer, data_buffer = values.buffers()
+    offsets = np.frombuffer(offsets_buffer, np.int64, len(values) + 1, values.offset * 8)
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    rows = max(1, _BYTES_PER_STEP * len(values) // max(1, int(offsets[-1] - offsets[0])))
+    steps = range(0, len(values), rows)
+    return np.concatenate([_hash_bytes(data, offsets[at : at + rows + 1]) for at in steps])
+
+
+def _hash_bytes(data: npt.NDArray[np.uint8], offsets: npt.NDArray[np.int64]) -> Hashes:
+    """Sums a hash of each (position, byte) of a value, which needs no loop over values."""
+    lengths = np.diff(offsets)
+    positions = np.arange(offsets[0], offsets[-1]) - np.repeat(offsets[:-1], lengths)
+    terms = scramble((positions * 256 + data[offsets[0] : offsets[-1]]).view(np.uint64) + GOLDEN)
+    totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
+    return combine(scramble(np.diff(totals[offsets - offsets[0]])), lengths)

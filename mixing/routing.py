@@ -1,0 +1,153 @@
+"""Sends rows to shards in blocks, and puts a shard's blocks back in stream order."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ..schemas.columns import ROW, SOURCE, SPLIT, TIME
+from ..schemas.errors import JobError, PackmixError
+from .stream import Counts, Stream, Times
+
+# No block is much larger than this, unless one row is.
+BLOCK_BYTES = 8 << 20
+# Working memory for finding when one draw occurs.
+_BYTES_PER_DRAW = 128
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Where every row goes. Shards are numbered through all the splits in turn."""
+
+    # The train split's order, or None if it keeps the input's, as the other splits do.
+    stream: Stream | None
+    # The time and source of the first draw of each shuffled shard but the first.
+    cut_times: Times
+    cut_sources: Counts
+    # By split.
+    rows: Counts
+    shard_rows: Counts
+    first_shards: Counts
+
+    def split_of(self, shard: int) -> int:
+        return int(np.searchsorted(self.first_shards, shard, "right")) - 1
+
+    def rows_of(self, shard: int) -> int:
+        split = self.split_of(shard)
+        before = (shard - self.first_shards[split]) * self.shard_rows[split]
+        return int(min(self.shard_rows[split], self.rows[split] - before))
+
+    def shuffled_shards(self, time: Times, source: Counts) -> Counts:
+        shard = np.searchsorted(self.cut_times, time)
+        if len(self.cut_times):
+            # About one draw a shard falls exactly on a cut, where the source decides.
+            for at in np.flatnonzero(self.cut_times.take(shard, mode="clip") == time):
+                tied = slice(shard[at], np.searchsorted(self.cut_times, time[at], "right"))
+                shard[at] += np.searchsorted(self.cut_sources[tied], source[at], "right")
+        return shard
+
+    def passes(self, batch: pa.RecordBatch) -> Counts:
+        """Returns how many passes may draw each row: none for a row that keeps its place."""
+        if self.stream is None:
+            return np.zeros(batch.num_rows, np.int64)
+        return np.where(_numbers(batch, SPLIT) == 0, self.stream.passes[_numbers(batch, SOURCE)], 0)
+
+
+class Router:
+    """Collects rows until `flush_bytes` are waiting, and then yields them as (shard, block)."""
+
+    def __init__(self, routes: Routes, flush_bytes: int) -> None:
+        self._routes = routes
+        self._flush_bytes = flush_bytes
+        self._batches: list[pa.RecordBatch] = []
+        self._shards: list[Counts] = []
+        self._waiting_bytes = 0
+
+    def add(self, batch: pa.RecordBatch, passes: range) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Routes the batch's draws in `passes`. Rows that keep their place go with pass 0."""
+        batch = batch.replace_schema_metadata()
+        if passes.start == 0:
+            self._add_ordered(batch)
+        stream, start = self._routes.stream, passes.start
+        while stream is not None and start < passes.stop:
+            batch = _where(batch, self._routes.passes(batch) > start)
+            if batch.num_rows == 0:
+                break
+            pass_bytes = batch.nbytes + _BYTES_PER_DRAW * batch.num_rows
+            stop = min(passes.stop, start + max(1, BLOCK_BYTES // pass_bytes))
+            source = _numbers(batch, SOURCE)
+            index, time = stream.draws(source, _numbers(batch, ROW), range(start, stop))
+            shard = self._routes.shuffled_shards(time, source[index])
+            self._hold(batch.take(index), time, shard)
+            start = stop
+            if self._waiting_bytes >= self._flush_bytes:
+                yield from self.flush()
+        if self._waiting_bytes >= self._flush_bytes:
+            yield from self.flush()
+
+    def flush(self) -> Iterator[tuple[int, pa.RecordBatch]]:
+        if not self._batches:
+            return
+        shards = np.concatenate(self._shards)
+        # NumPy sorts 16-bit keys by radix, several times faster.
+        order = np.argsort(shards.astype(np.min_scalar_type(shards.max())), kind="stable")
+        rows = pa.concat_batches(self._batches)
+        self._batches, self._shards, self._waiting_bytes = [], [], 0
+        rows, shards = rows.take(order), shards[order]
+        most_rows = max(1, BLOCK_BYTES * rows.num_rows // rows.nbytes)
+        starts = np.flatnonzero(np.diff(shards, prepend=-1)).tolist()
+        for start, stop in zip(starts, [*starts[1:], len(shards)], strict=True):
+            for at in range(start, stop, most_rows):
+                yield int(shards[start]), rows.slice(at, min(most_rows, stop - at))
+
+    def _add_ordered(self, batch: pa.RecordBatch) -> None:
+        routes = self._routes
+        if routes.stream is not None:
+            batch = _where(batch, _numbers(batch, SPLIT) != 0)
+        split, row = _numbers(batch, SPLIT), _numbers(batch, ROW)
+        shard = routes.first_shards[split] + row // routes.shard_rows[split]
+        self._hold(batch, row.astype(np.float64), shard)
+
+    def _hold(self, batch: pa.RecordBatch, time: Times, shard: Counts) -> None:
+        if batch.num_rows:
+            block = batch.drop_columns([SPLIT, ROW]).append_column(TIME, pa.array(time))
+            self._batches.append(block)
+            self._shards.append(shard)
+            self._waiting_bytes += block.nbytes
+
+
+def assemble(blocks: Iterable[pa.RecordBatch], planned_rows: int) -> pa.RecordBatch:
+    """Returns a shard's rows in stream order. Rows that a retried task sent twice count once."""
+    try:
+        rows = pa.concat_batches(list(blocks))
+    except (pa.ArrowCapacityError, pa.ArrowInvalid) as error:
+        if "overflow" not in str(error):
+            raise
+        raise JobError(
+            f"a shard of {planned_rows:,} rows holds more than 2 GiB in one column; "
+            "set a smaller shards.rows"
+        ) from None
+    time, source = rows.column(TIME).to_numpy(), rows.column(SOURCE).to_numpy()
+    order = np.argsort(time)
+    if not np.diff(time[order]).all():
+        order = np.lexsort((source, time))
+        fresh = (np.diff(time[order]) != 0) | (np.diff(source[order]) != 0)
+        order = order[np.concatenate([[True], fresh])]
+    if len(order) != planned_rows:
+        raise PackmixError(
+            f"a shard received {len(order):,} rows where {planned_rows:,} were planned; "
+            "every step between reading and mixing must keep every row"
+        )
+    return rows.drop_columns([TIME]).take(order)
+
+
+def _numbers(batch: pa.RecordBatch, name: str) -> Counts:
+    return np.asarray(batch.column(name).to_numpy(), np.int64)
+
+
+def _where(batch: pa.RecordBatch, wanted: npt.NDArray[np.bool_]) -> pa.RecordBatch:
+    if wanted.all():
+        return batch
+    return batch.filter(wanted) if wanted.any() else batch.slice(0, 0)

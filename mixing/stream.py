@@ -1,0 +1,118 @@
+"""The mixed order of the train split, as arithmetic.
+
+Draw `j` of a source with quota `q` happens at time `(j + phase) / q`. The stream is every draw,
+ordered by time and then by source. So a worker can tell when its rows occur, and which shard that
+is, without hearing from any other.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import numpy.typing as npt
+
+from .hashing import Hashes, combine
+from .permutation import permute
+
+Counts = npt.NDArray[np.int64]
+Times = npt.NDArray[np.float64]
+
+# Evenly spaced phases would leave most batches with a single corpus.
+_PHASE_STEP = 0.6180339887
+_CELLS_PER_STEP = 1 << 17
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Each source's row count, quota and shuffle key, and which round of builds this is."""
+
+    rows: Counts
+    quotas: Counts
+    keys: Hashes
+    round: int = 0
+
+    @cached_property
+    def passes(self) -> Counts:
+        """How many passes each source begins. The last may be partial."""
+        return -(-self.quotas // np.maximum(self.rows, 1))
+
+    @cached_property
+    def _phases(self) -> Times:
+        return (0.5 + _PHASE_STEP * np.arange(len(self.rows))) % 1.0
+
+    @cached_property
+    def _window_starts(self) -> Counts:
+        pairs = zip(self.rows.tolist(), self.quotas.tolist(), strict=True)
+        return np.array([self.round * quota % max(rows, 1) for rows, quota in pairs], np.int64)
+
+    def times(self, source: Counts, draw: Counts) -> Times:
+        return (draw + self._phases[source]) / self.quotas[source]
+
+    def draws(self, source: Counts, row: Counts, passes: range) -> tuple[Counts, Times]:
+        """Returns which of the given rows are drawn in `passes`, and when.
+
+        Every whole pass has a permutation of its own. The partial pass at the end takes a window
+        of one fixed permutation, and each round moves the window on. So within a build and across
+        rounds alike, no row repeats before the rest of its source has been drawn.
+        """
+        repeats = np.clip(self.passes[source] - passes.start, 0, len(passes))
+        index = np.repeat(np.arange(len(row)), repeats)
+        nth_pass = passes.start + _positions_in_runs(repeats)
+        source, row = source[index], row[index]
+        size, quota = self.rows[source], self.quotas[source]
+        partial = (nth_pass + 1) * size > quota
+        round_keys = combine(self.keys, self.round)
+        key = np.where(partial, self.keys[source], combine(round_keys[source], nth_pass))
+        position = permute(row, size, key)
+        position -= partial * self._window_starts[source]
+        position += (position < 0) * size
+        draw = nth_pass * size + position
+        drawn = draw < quota
+        return index[drawn], self.times(source[drawn], draw[drawn])
+
+    def draws_at(self, positions: Counts) -> tuple[Times, Counts]:
+        """Returns the time and source of the draws at the given places in the stream."""
+        times = np.empty(len(positions))
+        sources = np.empty(len(positions), np.int64)
+        step = max(1, _CELLS_PER_STEP // len(self.rows))
+        for start in range(0, len(positions), step):
+            left = np.arange(start, min(start + step, len(positions)))
+            reach = 3 + math.isqrt(len(self.rows))
+            while len(left):
+                found, times[left], sources[left] = self._search_near(positions[left], reach)
+                left, reach = left[~found], reach * 2
+        return times, sources
+
+    def _search_near(
+        self, positions: Counts, reach: int
+    ) -> tuple[npt.NDArray[np.bool_], Times, Counts]:
+        """Sorts the draws within `reach` rows of where each position would be in a smooth mix."""
+        total = int(self.quotas.sum())
+        early, late = (positions - reach) / total, (positions + reach) / total
+        first, stop = self._draws_before(early), self._draws_before(late)
+        search, source = np.nonzero(stop > first)
+        counts = (stop - first)[search, source]
+        draw = np.repeat(first[search, source], counts) + _positions_in_runs(counts)
+        search, source = np.repeat(search, counts), np.repeat(source, counts)
+        time = self.times(source, draw)
+        order = np.lexsort((source, time, search))
+        sizes = np.bincount(search, minlength=len(positions))
+        rank = positions - first.sum(axis=1)
+        found = (rank >= 0) & (rank < sizes)
+        if not found.any():
+            return found, early, rank
+        chosen = order[np.where(found, np.cumsum(sizes) - sizes + rank, 0)]
+        # Rounding can misplace a draw at the very edge of the search, so trust only the inside.
+        margin = 0.5 / total
+        found &= (time[chosen] > early + margin) & (time[chosen] < late - margin)
+        return found, time[chosen], source[chosen]
+
+    def _draws_before(self, times: Times) -> Counts:
+        counts: Counts = np.ceil(times[:, None] * self.quotas - self._phases).astype(np.int64)
+        return np.clip(counts, 0, self.quotas, out=counts)
+
+
+def _positions_in_runs(lengths: Counts) -> Counts:
+    """Returns 0, 1, 2, 0, 1 for the lengths 3, 2."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)

@@ -1,0 +1,111 @@
+"""From sizes and betas, or from explicit weights, to each source's share of rows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from ..schemas.errors import JobError, suggest
+
+# A source's `by` values, or the first few of them.
+Key = tuple[str | None, ...]
+
+NULL_NAME = "(null)"
+
+
+def source_name(key: Key) -> str:
+    """Names a source, such as `news/en`. Distinct keys get distinct names."""
+    return "/".join(map(_level_name, key)) if key else "all"
+
+
+def _level_name(value: str | None) -> str:
+    if value is None:
+        return NULL_NAME
+    escaped = value.replace("%", "%25").replace("/", "%2F")
+    return escaped.replace("(", "%28") if escaped == NULL_NAME else escaped
+
+
+def tempered_shares(sizes: Mapping[Key, float], betas: Sequence[float]) -> dict[Key, float]:
+    """Divides each level's share among its parts in proportion to `size ** beta`.
+
+    Zero sizes get no share, except under beta 0.
+    """
+    shares: dict[Key, float] = {(): 1.0}
+    for level, beta in enumerate(betas, start=1):
+        families: dict[Key, dict[Key, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for key, size in sizes.items():
+            families[key[: level - 1]][key[:level]].append(size)
+        parents, shares = shares, {}
+        for parent, children in families.items():
+            totals = {child: math.fsum(parts) for child, parts in children.items()}
+            # Scaled first, so that no beta overflows.
+            largest = max(totals.values()) or 1.0
+            powers = {child: (total / largest) ** beta for child, total in totals.items()}
+            whole = math.fsum(powers.values()) or 1.0
+            shares.update({child: parents[parent] * p / whole for child, p in powers.items()})
+    return {key: shares[key] for key in sizes}
+
+
+def parse_weights(weights: Mapping[str, object], by: Sequence[str]) -> dict[Key, float]:
+    """Flattens nested `weights` into its leaves, some of which may name only the first levels."""
+    return dict(_leaves(weights, (), by))
+
+
+def _leaves(given: object, key: Key, by: Sequence[str]) -> Iterator[tuple[Key, float]]:
+    where = ".".join(["mix.weights", *map(_level_name, key)])
+    if not isinstance(given, Mapping):
+        yield key, _weight(given, where)
+        return
+    if len(key) == len(by):
+        raise JobError(f"{where} has more levels than mix.by ({', '.join(by)}); give it a number")
+    if not given:
+        raise JobError(f"{where} is empty; give it a number, or a weight for each {by[len(key)]}")
+    values = [None if name in (None, NULL_NAME) else _text(name) for name in given]
+    if len(set(values)) < len(values):
+        raise JobError(f"{where} names one {by[len(key)]} twice; remove one")
+    for value, child in zip(values, given.values(), strict=True):
+        yield from _leaves(child, (*key, value), by)
+
+
+def _text(name: object) -> str:
+    return str(name).lower() if isinstance(name, bool) else str(name)
+
+
+def _weight(given: object, where: str) -> float:
+    try:
+        weight = float(str(given))
+    except ValueError:
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise JobError(f"{where} is {given!r}; write a number, 0 or more, such as 3 or 0.25")
+    return weight
+
+
+def check_spelling(leaves: Collection[Key], known: Collection[Key], by: Sequence[str]) -> None:
+    """Refuses a weight for a source that the input does not have."""
+    children: dict[Key, set[str | None]] = defaultdict(set)
+    for key in known:
+        for level, value in enumerate(key):
+            children[key[:level]].add(value)
+    for leaf in leaves:
+        for level, value in enumerate(leaf):
+            choices = children[leaf[:level]]
+            if value not in choices:
+                hint = suggest(_level_name(value), sorted(map(_level_name, choices)))
+                raise JobError(
+                    f"mix.weights names {source_name(leaf[: level + 1])!r}, but the input has no "
+                    f"such {by[level]}; {hint}"
+                )
+
+
+def spread_weights(leaves: Mapping[Key, float], rows: Mapping[Key, int]) -> dict[Key, float]:
+    """Gives each source its leaf's weight. Sources under one leaf divide it by their rows."""
+    members: dict[Key, list[Key]] = defaultdict(list)
+    for key in rows:
+        for level in range(1, len(key) + 1):
+            if key[:level] in leaves:
+                members[key[:level]].append(key)
+    weights = {}
+    for leaf, keys in members.items():
+        total = sum(rows[key] for key in keys)
+        weights.update({key: leaves[leaf] * (rows[key] / total) for key in keys})
+    return weights

@@ -1,0 +1,187 @@
+"""A build in progress: the folder that pipelines fill, and the step that publishes it."""
+
+import hashlib
+import os
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import pyarrow as pa
+
+from ..planning.columns import quality_limits
+from ..planning.plan import Plan
+from ..quantize.gates import check_quality, quality_notices
+from ..schemas.columns import RESERVED_PREFIX
+from ..schemas.errors import PackmixError
+from ..schemas.job import Job
+from ..schemas.job_paths import is_uri
+from ..schemas.manifest import MANIFEST_FILE, Manifest
+from ..schemas.metadata import FeatureInfo, FileInfo, Metadata, SplitInfo
+from ..schemas.quality import QualityReport
+from ..schemas.tfmd import schema_files
+from ..storage.files import read_file, write_file
+from ..storage.location import Location
+from ..storage.publish import Attempt, begin_build
+from .request import Request, library_versions
+
+_PATH_KEYS = {"path", "ark_root", "summary", "codecs_from", "transform_fn", "preprocessing_fn"}
+
+
+class Draft:
+    """An unpublished build in the plan's output, for a pipeline of your own to fill.
+
+    Leaving the block without publishing removes its files, and the output stays as it was.
+
+        with packmix.Draft(plan) as draft:
+            with beam.Pipeline() as pipeline:
+                ... | WriteShards(plan, draft.folder, codecs, quality)
+            draft.publish()
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._attempt = self._cleanup.enter_context(begin_build(Location(self._plan.job.output)))
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        self._cleanup.__exit__(*raised)
+
+    @property
+    def folder(self) -> str:
+        return (self._attempt.output / self._attempt.prefix).uri
+
+    @property
+    def scratch(self) -> str:
+        """A local folder for `MixRows`, which is removed with the draft."""
+        return str(self._attempt.scratch)
+
+    def publish(self) -> Metadata:
+        """Checks the shards against the plan and the quality limits, and makes them current."""
+        return publish(self._plan, self._attempt, None, "")
+
+
+def publish(plan: Plan, attempt: Attempt, request: Request | None, fingerprint: str) -> Metadata:
+    """A build with no fingerprint is never taken for up to date."""
+    output, job = attempt.output, plan.job
+    manifest = _take_manifest(plan, output / attempt.prefix)
+    report = QualityReport.from_bytes(read_file(output, manifest.files["quality"]))
+    check_quality(report, quality_limits(job, plan.columns.groups))
+
+    features = manifest.features
+    if request and request.lender:
+        features = {name: _lent(info, request.lender, name) for name, info in features.items()}
+    stored = pa.ipc.read_schema(pa.py_buffer(read_file(output, manifest.files["arrow_schema"])))
+    carried = [
+        f for f in stored if f.name not in features and not f.name.startswith(RESERVED_PREFIX)
+    ]
+    fields = {field.name: field for field in [*plan.columns.schema, *carried]}
+    used = {*(f.name for f in carried), *(c for info in features.values() for c in info.columns)}
+    logical, physical = schema_files(
+        pa.schema(field for name, field in fields.items() if name in used),
+        stored,
+        features,
+        job.shards.format,
+        {name for name, facts in manifest.column_facts.items() if facts.null_rows},
+    )
+    files = {
+        **manifest.files,
+        "logical_schema": write_file(output, f"{attempt.prefix}/logical_schema.pbtxt", logical),
+        "physical_schema": write_file(output, f"{attempt.prefix}/physical_schema.pbtxt", physical),
+        **_transform_fn_files(attempt),
+    }
+    fit_notices = () if job.codecs_from else manifest.notices
+    metadata = Metadata(
+        build_id=attempt.build_id,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        fingerprint=fingerprint,
+        versions=library_versions(),
+        job=_recorded(job),
+        input=plan.input,
+        shard_format=job.shards.format,
+        train_split=job.train_split,
+        splits=_splits(plan, manifest),
+        mix=plan.mix,
+        sources=plan.sources,
+        features=features,
+        columns=tuple(field.name for field in carried),
+        column_facts=manifest.column_facts,
+        key=job.key,
+        info=dict(plan.info),
+        quality=report.headlines(),
+        notices=(*plan.notices, *fit_notices, *quality_notices(report)),
+        files=files,
+    )
+    attempt.publish(metadata)
+    return metadata
+
+
+def _take_manifest(plan: Plan, folder: Location) -> Manifest:
+    file = folder / MANIFEST_FILE
+    try:
+        manifest = Manifest.model_validate_json(file.read())
+    except FileNotFoundError:
+        raise PackmixError(
+            f"the pipeline left no {file}; wait for it to finish, and check that its workers "
+            "write to the same storage"
+        ) from None
+    file.delete()
+    shards = sum(split.shards for split in plan.splits)
+    if len(manifest.shards) != shards or manifest.source_rows != plan.rows_written.tolist():
+        raise PackmixError(
+            f"nothing was published: {len(manifest.shards):,} of {shards:,} shards were written, "
+            "with other rows than planned; every step before mixing must keep every row"
+        )
+    return manifest
+
+
+def _lent(info: FeatureInfo, lender: Metadata, name: str) -> FeatureInfo:
+    fitted_by = lender.features[name].reused_from or lender.build_id
+    return info.model_copy(update={"reused_from": fitted_by})
+
+
+def _splits(plan: Plan, manifest: Manifest) -> dict[str, SplitInfo]:
+    firsts = plan.routes.first_shards.tolist()
+    return {
+        split.name: SplitInfo(
+            rows=split.rows,
+            shuffled=split.shuffled,
+            shard_rows=split.shard_rows,
+            row_group_rows=split.row_group_rows,
+            source_rows=tuple(source_rows),
+            shards=tuple(manifest.shards[first + at] for at in range(split.shards)),
+        )
+        for split, first, source_rows in zip(plan.splits, firsts, manifest.source_rows, strict=True)
+    }
+
+
+def transform_fn_folder(attempt: Attempt) -> Location:
+    return attempt.output / attempt.prefix / "transform_fn"
+
+
+def _transform_fn_files(attempt: Attempt) -> dict[str, FileInfo]:
+
+    files = {}
+    for file in transform_fn_folder(attempt).list():
+        path, data = attempt.output.relative(file.uri), Location(file.uri).read()
+        info = FileInfo(path=path, bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
+        files[path.removeprefix(f"{attempt.prefix}/")] = info
+    return files
+
+
+def _recorded(job: Job) -> dict[str, Any]:
+    """The job as metadata keeps it, with no absolute path of the machine that built it."""
+
+    def portable(node: Any, is_path: bool) -> Any:
+        if isinstance(node, dict):
+            return {key: portable(value, key in _PATH_KEYS) for key, value in node.items()}
+        if isinstance(node, list):
+            return [portable(value, is_path) for value in node]
+        if is_path and isinstance(node, str) and os.path.isabs(node) and not is_uri(job.output):
+            return os.path.relpath(node, job.output)
+        return node
+
+    recorded: dict[str, Any] = portable(job.model_dump(mode="json", exclude={"output"}), False)
+    return recorded

@@ -1,0 +1,138 @@
+"""The Beam pipelines of one build, in the order that they run."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+
+from ..planning.census import Count, PartCounter, count_here
+from ..planning.classify import Cell
+from ..planning.parts import Part
+from ..planning.stored_codecs import Codecs, codec_path, read_codecs, write_codecs
+from ..quantize.feature import FittedFeature
+from ..schemas.columns import RESERVED_PREFIX
+from ..storage.location import Location
+from ..storage.publish import Attempt
+from ..transforms.activity import Activity, activity_of
+from ..transforms.fit import FitCodecs
+from ..transforms.keys import CheckKeys
+from ..transforms.mix import MixRows
+from ..transforms.pack import PackFeatures
+from ..transforms.read import ReadBatches
+from ..transforms.spread import Spread
+from ..transforms.write import WriteShards
+from .draft import transform_fn_folder
+from .progress import Progress
+from .request import Prepared
+from .runner import Runner
+
+_COUNTS_FILE = "counts.json"
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A pipeline hands its result to the launcher in a small file in the build's folder."""
+
+    runner: Runner
+    attempt: Attempt
+    progress: Progress
+
+    @property
+    def _folder(self) -> Location:
+        return self.attempt.output / self.attempt.prefix
+
+    def count(self, counter: PartCounter, parts: Sequence[Part]) -> Iterable[list[Count]]:
+        if self.runner.is_local:
+            with self.progress.stage("Counting rows"):
+                return count_here(counter, parts)
+        file = self._folder / _COUNTS_FILE
+
+        def add_steps(pipeline: beam.Pipeline) -> None:
+            _ = (
+                pipeline
+                | Spread(list(enumerate(parts)))
+                | "Count" >> beam.Map(lambda part: json.dumps([part[0], counter(part[1])]))
+                | beam.combiners.ToList()
+                | "Save" >> beam.Map(lambda lines: file.write("\n".join(lines).encode()))
+            )
+
+        self._run("count", "Counting rows", 0, add_steps)
+        counted = dict(map(json.loads, file.read().splitlines()))
+        file.delete()
+        return [
+            [Count(Cell(split, tuple(key)), rows, size) for (split, key), rows, size in counted[at]]
+            for at in range(len(parts))
+        ]
+
+    def analyze(self, prepared: Prepared) -> None:
+        """Leaves the job's transform_fn in the build, if it has one."""
+        plan = prepared.plan
+
+        def run(add_steps: Callable[[Any], None]) -> None:
+            def read_and_analyze(pipeline: beam.Pipeline) -> None:
+                add_steps(pipeline | ReadBatches(plan, train_only=True))
+
+            self._run("analyze", "Analyzing", plan.train_rows_read, read_and_analyze)
+
+        if prepared.preprocessing:
+            prepared.preprocessing.prepare(transform_fn_folder(self.attempt), run)
+
+    def fit(self, prepared: Prepared) -> Codecs:
+        plan, output, prefix = prepared.plan, self.attempt.output, self.attempt.prefix
+
+        def add_steps(pipeline: beam.Pipeline) -> None:
+            columns = None if prepared.preprocessing else plan.columns.packed
+            batches = pipeline | ReadBatches(plan, train_only=True, columns=columns)
+            codecs = self._preprocessed(batches, prepared) | FitCodecs(plan)
+            _ = codecs | "Save" >> beam.Map(_save_codecs, output, prefix, activity_of(pipeline))
+
+        self._run("fit", "Fitting codecs", plan.train_rows_read, add_steps)
+        return {
+            group.name: FittedFeature.from_bytes((output / codec_path(prefix, at)).read())
+            for at, group in enumerate(plan.columns.groups)
+        }
+
+    def pack(self, prepared: Prepared, fitted: Codecs) -> None:
+        plan, output, is_local = prepared.plan, self.attempt.output, self.runner.is_local
+        rows = int(plan.rows_read.sum())
+
+        def add_steps(pipeline: beam.Pipeline) -> None:
+            codecs: Any = fitted
+            if not is_local:
+                # A large codec would not fit in the job's graph.
+                features = write_codecs(output, self.attempt.prefix, fitted)
+                files = {name: feature.codec for name, feature in features.items()}
+                load = beam.Map(lambda _: read_codecs(output, files))
+                codecs = pipeline | beam.Impulse() | "LoadCodecs" >> load
+            batches = self._preprocessed(pipeline | ReadBatches(plan), prepared)
+            if plan.job.key:
+                _ = batches | CheckKeys(plan.job.key, rows)
+            packed, quality = batches | PackFeatures(codecs, plan)
+            shards = packed | MixRows(plan, scratch=self.attempt.scratch if is_local else None)
+            _ = shards | WriteShards(plan, self._folder.uri, codecs, quality)
+
+        self._run("pack", "Packing and mixing", rows + int(plan.rows_written.sum()), add_steps)
+
+    def _preprocessed(self, batches: Any, prepared: Prepared) -> Any:
+        if prepared.preprocessing is None:
+            return batches
+        transformed = batches | prepared.preprocessing.apply(transform_fn_folder(self.attempt))
+        return transformed | beam.Map(_select, frozenset(prepared.plan.columns.schema.names))
+
+    def _run(self, name: str, title: str, rows: int, add_steps: Callable[[Any], None]) -> None:
+        """Runs a pipeline that will read and write `rows` rows in all."""
+        with self.progress.stage(title, rows) as advance:
+            self.runner.run(name, add_steps, advance)
+
+
+def _save_codecs(codecs: Any, output: Location, prefix: str, activity: Activity) -> None:
+    with activity.writing():
+        write_codecs(output, prefix, codecs)
+
+
+def _select(batch: pa.RecordBatch, wanted: frozenset[str]) -> pa.RecordBatch:
+    names = batch.schema.names
+    return batch.select([n for n in names if n in wanted or n.startswith(RESERVED_PREFIX)])

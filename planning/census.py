@@ -1,0 +1,192 @@
+"""Counts the rows of each split and source in each piece, reading columns only where it must."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ..mixing.weights import Key
+from ..schemas.errors import InputError, some
+from ..schemas.job import Condition, Job
+from ..schemas.limits import MAX_SOURCES
+from ..schemas.metadata import Notice
+from ..sources.scan import Piece, Reader, Scan
+from .classify import Cell, Classifier
+from .filters import passes
+from .parts import Part, limit_rows, read_part
+
+Constants = Mapping[str, str | None]
+
+
+class Count(NamedTuple):
+    cell: Cell
+    rows: int
+    # The sum of the job's size column over train rows, or else `rows`.
+    size: float
+
+
+@dataclass(frozen=True)
+class PartCounter:
+    """Counts a part by reading the columns that decide its rows' cells."""
+
+    classifier: Classifier
+    reader: Reader
+
+    def __call__(self, part: Part) -> list[Count]:
+        constants, origin = part.piece.constants, part.piece.file.uri
+        rows: Counter[Cell] = Counter()
+        sizes: dict[Cell, float] = defaultdict(float)
+        for batch in read_part(self.reader, part, self.classifier.columns(constants)):
+            table = self.classifier.table_of(constants)
+            codes, cells = self.classifier.classify(batch, table, origin)
+            counted = np.bincount(codes, minlength=len(cells)).tolist()
+            summed = np.bincount(codes, self._sizes(batch, codes, cells, origin), len(cells))
+            for cell, count, size in zip(cells, counted, summed.tolist(), strict=True):
+                rows[cell] += count
+                sizes[cell] += size
+            check_source_count({cell.key for cell in rows if cell.split}, self.classifier.by)
+        return [Count(cell, count, sizes[cell]) for cell, count in rows.items() if count]
+
+    def _sizes(
+        self, batch: pa.RecordBatch, codes: npt.NDArray[np.int64], cells: list[Cell], origin: str
+    ) -> npt.NDArray[np.float64] | None:
+        name = self.classifier.size_column
+        is_train = np.array([cell.split == self.classifier.train for cell in cells])[codes]
+        if name is None or not is_train.any():
+            return None
+        column = batch.column(name)
+        if pa.types.is_duration(column.type):
+            column = column.cast(pa.int64())
+        values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        sizes = np.where(is_train, values, 0)
+        if not np.all((sizes >= 0) & (sizes < math.inf)):
+            raise InputError(
+                f"{origin}: mix.size.column {name!r} has a null, negative or infinite value; "
+                f'correct it, or drop those rows with mix.filter: [[{name}, ">=", 0]]'
+            )
+        return sizes
+
+
+# Applies the counter to every part, in order.
+CountParts = Callable[[PartCounter, Sequence[Part]], Iterable[list[Count]]]
+
+
+def count_here(counter: PartCounter, parts: Sequence[Part]) -> list[list[Count]]:
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        return list(pool.map(counter, parts))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class Census:
+    # In input order, without the pieces that folder names alone filter out.
+    parts: list[Part]
+    counts: list[list[Count]]
+    # Every source seen, even if filters dropped all of its rows.
+    known_keys: set[Key]
+    # Whether `input.limit` may hide some sources.
+    limited: bool
+    notices: list[Notice]
+
+
+def take_census(job: Job, scan: Scan, classifier: Classifier, count_parts: CountParts) -> Census:
+    pieces, dropped, notices = _filter_folders(scan.pieces, classifier)
+    limits = {name: table.limit for name, table in job.input.tables().items() if table.limit}
+    parts = [Part(piece, piece.rows) for piece in pieces]
+    for name, limit in limits.items():
+        if limit.rows:
+            chosen = [classifier.table_of(part.piece.constants) == name for part in parts]
+            parts = limit_rows(parts, chosen, limit.rows)
+
+    cells: dict[tuple[tuple[str, str | None], ...], Cell | None] = {}
+    counts: list[list[Count]] = []
+    unknown: list[int] = []
+    for piece, rows in parts:
+        constants = tuple(piece.constants.items())
+        if constants not in cells:
+            cells[constants] = _constant_cell(piece, classifier)
+        if (cell := cells[constants]) is None:
+            unknown.append(len(counts))
+        counts.append([] if cell is None else [Count(cell, rows, rows)])
+    if unknown:
+        counted = count_parts(PartCounter(classifier, scan.reader), [parts[at] for at in unknown])
+        for at, found in zip(unknown, counted, strict=True):
+            counts[at] = found
+
+    known_keys = {count.cell.key for found in counts for count in found}
+    known_keys.update(_folder_key(piece.constants, classifier.by) for piece in dropped)
+    filtered = sum(piece.rows for piece in dropped)
+    filtered += sum(count.rows for found in counts for count in found if count.cell.split is None)
+    if filtered:
+        notices.append(Notice(kind="filtered", message=f"Filters drop {filtered:,} rows."))
+    if limits:
+        message = f"input.limit is set, so only {sum(p.rows for p in parts):,} rows are read."
+        notices.append(Notice(kind="limited", message=message))
+    return Census(parts, counts, known_keys, bool(limits), notices)
+
+
+def check_source_count(keys: set[Key], by: Sequence[str]) -> None:
+    if len(keys) > MAX_SOURCES:
+        raise InputError(
+            f"mix.by ({', '.join(by)}) makes more than {MAX_SOURCES:,} sources; "
+            "mix by columns with fewer distinct values"
+        )
+
+
+def _filter_folders(
+    pieces: Sequence[Piece], classifier: Classifier
+) -> tuple[list[Piece], list[Piece], list[Notice]]:
+    """Divides pieces into those to read and those that a condition on a constant rules out."""
+    verdicts: dict[Condition, dict[str | None, bool]] = defaultdict(dict)
+    kept: list[Piece] = []
+    dropped: list[Piece] = []
+    for piece in pieces:
+        constants = piece.constants
+        conditions = classifier.filters[classifier.table_of(constants)]
+        if classifier.is_all_train(constants):
+            conditions += classifier.train_filter
+        wanted = True
+        for condition in (each for each in conditions if each.column in constants):
+            value, seen = constants[condition.column], verdicts[condition]
+            if value not in seen:
+                seen[value] = bool(passes(condition, pa.array([value], pa.string()))[0])
+            wanted &= seen[value]
+        (kept if wanted else dropped).append(piece)
+    notices = []
+    for condition, seen in verdicts.items():
+        unmatched = [value for value in condition.values if value not in seen]
+        if unmatched and condition.operator in ("==", "!=", "in", "not in"):
+            message = (
+                f"The filter on {condition.column!r} names {some(unmatched)}, which no folder it "
+                f"applies to has; they have {some(seen)}."
+            )
+            notices.append(Notice(kind="unmatched_filter", message=message))
+    return kept, dropped, notices
+
+
+def _constant_cell(piece: Piece, classifier: Classifier) -> Cell | None:
+    """Returns the cell of all the piece's rows, or None if only its columns can tell."""
+    constants = piece.constants
+    names = classifier.columns(constants)
+    if any(name not in constants for name in names):
+        return None
+    # With no deciding column at all, the batch still needs its one row.
+    row = {"": pa.nulls(1)} | {name: pa.array([constants[name]], pa.string()) for name in names}
+    table = classifier.table_of(constants)
+    codes, cells = classifier.classify(pa.record_batch(row), table, piece.file.uri)
+    return cells[codes[0]]
+
+
+def _folder_key(constants: Constants, by: Sequence[str]) -> Key:
+    """Returns as many leading `by` values as the constants give."""
+    known = next((level for level, name in enumerate(by) if name not in constants), len(by))
+    return tuple(constants[name] for name in by[:known])

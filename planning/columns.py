@@ -1,0 +1,203 @@
+"""Which columns a job packs and which it carries, and the schema that its shards get."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ..quantize.feature import FittedFeature
+from ..quantize.groups import (
+    FeatureGroup,
+    column_layout,
+    estimate_packed_bytes,
+    is_list,
+    packed_field,
+    resolve_groups,
+)
+from ..schemas.columns import LENGTH_SUFFIX, MASK, RESERVED_PREFIX
+from ..schemas.errors import InputError, JobError, suggest
+from ..schemas.job import Job, PackSpec, QualityLimits
+from ..sources.arrow_types import decoded, rewrite
+
+# The guess for a column that preprocessing makes, whose size no footer gives.
+_UNKNOWN_ROW_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Columns:
+    # Carried and packed columns as they are before packing, in input order.
+    schema: pa.Schema
+    carried: tuple[str, ...]
+    groups: tuple[FeatureGroup, ...]
+
+    @property
+    def packed(self) -> tuple[str, ...]:
+        return tuple(column for group in self.groups for column in group.columns)
+
+    def stored_schema(self) -> pa.Schema:
+        """The shards' columns, with a stand-in width for packed ones, which fitting decides."""
+        carried = [self.schema.field(name) for name in self.carried]
+        return pa.schema([*carried, *(packed_field(group, 1) for group in self.groups)])
+
+    def dictionary_types(self) -> dict[str, pa.DataType]:
+        """The carried columns that hold dictionaries, with the types that shards give them."""
+        kinds = {name: self.schema.field(name).type for name in self.carried}
+        return {
+            name: rewrite(kind, _wide_dictionary)
+            for name, kind in kinds.items()
+            if decoded(kind) != kind
+        }
+
+
+def _wide_dictionary(kind: pa.DataType) -> pa.DataType:
+    """Mixing joins many files' dictionaries, which may outgrow a small index and lose any order."""
+    if not pa.types.is_dictionary(kind):
+        return kind
+    index = kind.index_type if kind.index_type.bit_width >= 32 else pa.int32()
+    return pa.dictionary(index, kind.value_type)
+
+
+def with_dictionaries(schema: pa.Schema, types: Mapping[str, pa.DataType]) -> pa.Schema:
+    """Gives columns that travelled decoded their dictionary types again."""
+    for name, kind in types.items():
+        if (at := schema.get_field_index(name)) >= 0 and schema.field(at).type == decoded(kind):
+            schema = schema.set(at, schema.field(at).with_type(kind))
+    return schema
+
+
+def choose_columns(
+    job: Job, schema: pa.Schema, reused: Mapping[str, FittedFeature] | None
+) -> Columns:
+    groups = _groups(job, schema, reused)
+    packed = {column for group in groups for column in group.columns}
+    if job.columns is None:
+        wanted = set(schema.names) - packed
+    else:
+        wanted = {name for pattern in job.columns for name in _expand(pattern, schema, packed)}
+    if job.key is not None:
+        _check_key(job.key, schema)
+        wanted.add(job.key)
+    carried = tuple(name for name in schema.names if name in wanted)
+    if not carried and not groups:
+        raise JobError("the job stores no column; list some in `columns`, or `pack` some")
+    used = wanted | packed
+    columns = Columns(pa.schema(f for f in schema if f.name in used), carried, tuple(groups))
+    _check_names(columns)
+    return columns
+
+
+def _groups(
+    job: Job, schema: pa.Schema, reused: Mapping[str, FittedFeature] | None
+) -> list[FeatureGroup]:
+    if reused is None:
+        return resolve_groups(job.pack, schema)
+    specs = job.pack or [
+        PackSpec(columns=feature.group.columns, name=name) for name, feature in reused.items()
+    ]
+    groups = []
+    for spec, group in zip(specs, resolve_groups(specs, schema), strict=True):
+        if group.name not in reused:
+            raise JobError(
+                f"codecs_from: {job.codecs_from} has no codec named {group.name!r}; "
+                f"{suggest(group.name, reused)}"
+            )
+        fitted = reused[group.name]
+        if "bits" not in spec.model_fields_set:
+            group = replace(group, bits=fitted.group.bits)
+        fitted.check_reusable(group, schema)
+        groups.append(replace(group, shape=fitted.group.shape))
+    return groups
+
+
+def quality_limits(job: Job, groups: Sequence[FeatureGroup]) -> dict[str, QualityLimits]:
+    """Returns each group's limits: its own where it has them, and otherwise the job's."""
+    return {
+        group.name: job.quality.model_copy(update=group.quality.model_dump(exclude_none=True))
+        for group in groups
+    }
+
+
+def _expand(pattern: str, schema: pa.Schema, packed: set[str]) -> list[str]:
+    if pattern in schema.names:
+        return [pattern]
+    found = [name for name in schema.names if fnmatchcase(name, pattern)]
+    if not found:
+        hint = suggest(pattern, schema.names)
+        raise JobError(f"`columns` names {pattern!r}, which is no column; {hint}")
+    return [name for name in found if name not in packed]
+
+
+def _check_key(key: str, schema: pa.Schema) -> None:
+    if key not in schema.names:
+        raise JobError(f"`key` names {key!r}, which is no column; {suggest(key, schema.names)}")
+    axes, kind = column_layout(schema.field(key).type)
+    texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    if axes or not (pa.types.is_integer(kind) or kind in texts):
+        raise JobError(
+            f"`key` column {key!r} is {schema.field(key).type}; use integers, strings or bytes"
+        )
+
+
+def _check_names(columns: Columns) -> None:
+    """Refuses names that would collide in a shard, or in a loader's batch."""
+    leave_out = "rename the column, or leave it out by listing the others in `columns`"
+    for name in columns.carried:
+        if name == MASK or name.startswith(RESERVED_PREFIX):
+            raise InputError(f"packmix reserves the column name {name!r}; {leave_out}")
+    names = set(columns.carried)
+    for group in columns.groups:
+        if group.name in names or group.name == MASK:
+            raise JobError(
+                f"packed group {group.name!r} has the name of another stored column; give the "
+                "group another `name`, or leave that column out of `columns`"
+            )
+        names.add(group.name)
+    padded = [group.name for group in columns.groups if group.kind == "frames"]
+    for name in columns.carried:
+        kind = columns.schema.field(name).type
+        if is_list(kind) and not pa.types.is_fixed_size_list(kind):
+            padded.append(name)
+    for name in padded:
+        if name + LENGTH_SUFFIX in names:
+            raise InputError(
+                f"column {name + LENGTH_SUFFIX!r} collides with the lengths that loaders give for "
+                f"{name!r}; {leave_out}"
+            )
+
+
+@dataclass(frozen=True)
+class SizeModel:
+    """Estimates bytes read and stored from a piece's `column_bytes`, before any codec is fitted."""
+
+    read: npt.NDArray[np.float64]
+    stored: npt.NDArray[np.float64]
+    stored_per_row: float
+
+    @classmethod
+    def of(cls, columns: Columns, input_schema: pa.Schema, read: Sequence[str]) -> "SizeModel":
+        position = {name: at for at, name in enumerate(input_schema.names)}
+        shrink = dict.fromkeys(columns.carried, 1.0)
+        for group in columns.groups:
+            for name in group.columns:
+                alone = replace(group, columns=(name,))
+                packed = estimate_packed_bytes(alone, columns.schema, {name: 1})
+                shrink[name] = shrink.get(name, 0) + packed
+        model = np.zeros((2, len(position)))
+        model[0, [position[name] for name in read]] = 1
+        # Every row stores its source as an int32.
+        per_row = 4.0
+        for name, ratio in shrink.items():
+            if name in position:
+                model[1, position[name]] = ratio
+            else:
+                per_row += ratio * _row_bytes(columns.schema.field(name).type)
+        return cls(model[0], model[1], per_row)
+
+
+def _row_bytes(kind: pa.DataType) -> float:
+    axes, leaf = column_layout(kind)
+    size = leaf.bit_width / 8 if pa.types.is_primitive(leaf) else _UNKNOWN_ROW_BYTES
+    return float(size * np.prod([axis or _UNKNOWN_ROW_BYTES for axis in axes]))

@@ -1,0 +1,49 @@
+"""The leading rows of a piece: all of them, unless `input.limit` asks for fewer."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ..mixing.quotas import Apportionment
+from ..sources.scan import Piece, Reader
+
+
+class Part(NamedTuple):
+    piece: Piece
+    rows: int
+
+
+def read_part(reader: Reader, part: Part, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    if part.rows == part.piece.rows:
+        # To the very end, where the reader checks that the file has not changed.
+        yield from reader.read(part.piece, columns)
+        return
+    left = part.rows
+    for batch in reader.read(part.piece, columns):
+        yield batch.slice(0, left)
+        if (left := left - batch.num_rows) <= 0:
+            return
+
+
+def limit_rows(parts: Sequence[Part], chosen: Sequence[bool], most_rows: int) -> list[Part]:
+    """Keeps `most_rows` of the chosen parts' rows: the start of each file, in proportion.
+
+    A trial on the first rows alone would often see one source, or no train split.
+    """
+    file_rows: Counter[str] = Counter()
+    for part, is_chosen in zip(parts, chosen, strict=True):
+        file_rows[part.piece.file.uri] += part.rows * is_chosen
+    if file_rows.total() <= most_rows:
+        return list(parts)
+    rows = list(file_rows.values())
+    left = dict(zip(file_rows, Apportionment(rows, rows).quotas(most_rows), strict=True))
+    kept = []
+    for part, is_chosen in zip(parts, chosen, strict=True):
+        if not is_chosen:
+            kept.append(part)
+        elif taken := min(part.rows, left[part.piece.file.uri]):
+            left[part.piece.file.uri] -= taken
+            kept.append(Part(part.piece, taken))
+    return kept

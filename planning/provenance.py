@@ -1,0 +1,49 @@
+"""Where a batch's rows came from: their files, for messages, and their keys, for sampling."""
+
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ..mixing.hashing import Hashes, combine, scramble
+from ..schemas.columns import ROW, SOURCE, SPLIT
+from ..storage.shard import checksum
+
+_ORIGINS_KEY = b"packmix.origins"
+
+
+def with_origins(batch: pa.RecordBatch, files: Sequence[tuple[str, int]]) -> pa.RecordBatch:
+    """Records the file of each run of rows in the batch's schema metadata."""
+    return batch.replace_schema_metadata({_ORIGINS_KEY: json.dumps(files)})
+
+
+def origin_of(batch: pa.RecordBatch) -> Callable[[int], str]:
+    """Returns a function that names the file of one of the batch's rows."""
+
+    def origin(row: int) -> str:
+        for file, rows in json.loads((batch.schema.metadata or {}).get(_ORIGINS_KEY, b"[]")):
+            if (row := row - rows) < 0:
+                return str(file)
+        return "the input"
+
+    return origin
+
+
+def indices(batch: pa.RecordBatch, name: str) -> npt.NDArray[np.int32]:
+    """Returns the split or source of each row, which is 0 for a batch from no plan."""
+    if batch.schema.get_field_index(name) < 0:
+        return np.zeros(batch.num_rows, np.int32)
+    return np.asarray(batch.column(name).to_numpy(), np.int32)
+
+
+def row_keys(batch: pa.RecordBatch) -> Hashes:
+    """Returns a well-mixed key for each row, by which every worker draws the same sample.
+
+    A planned row's key depends only on which row it is. Others' depend on their batch's bytes.
+    """
+    if batch.schema.get_field_index(ROW) < 0:
+        return combine(int(checksum(batch.serialize()), 16), np.arange(batch.num_rows))
+    cell = (indices(batch, SPLIT).astype(np.int64) << 32) | indices(batch, SOURCE)
+    return combine(scramble(cell), batch.column(ROW).to_numpy())

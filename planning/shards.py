@@ -1,0 +1,117 @@
+"""How many rows go in each split's shards and row groups."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from ..schemas.errors import JobError
+from ..schemas.job import ShardSpec
+from ..schemas.limits import MAX_SHARD_BYTES, MAX_SHARDS
+from ..schemas.units import format_bytes
+
+DEFAULT_SHARD_BYTES = 64_000_000
+
+# A row group is what a loader reads at a time, and what it deals to a lane.
+_ROW_GROUP_BYTES = 1 << 20
+_BYTES_PER_COLUMN_CHUNK = 8 << 10
+_MOST_ROW_GROUP_ROWS = 16_384
+_FEWEST_ROW_GROUP_ROWS = 64
+# Small datasets get smaller row groups, so that later epochs have some to reorder.
+_ROW_GROUPS_WANTED = 128
+# How far over its size a shard of unusually large rows may go.
+_SKEW_ALLOWED = 2
+
+# Split names come from data, so only these ever name a folder.
+_PLAIN_SPLIT_NAMES = frozenset({"train", "dev", "eval", "test", "val", "valid", "validation"})
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    name: str
+    folder: str
+    rows: int
+    shuffled: bool
+    shard_rows: int
+    row_group_rows: int
+    estimated_bytes: int
+
+    @property
+    def shards(self) -> int:
+        return -(-self.rows // self.shard_rows)
+
+
+@dataclass(frozen=True)
+class SplitSize:
+    """A split's running totals of rows and bytes, at points where the row size may change."""
+
+    rows: npt.NDArray[np.int64]
+    bytes: npt.NDArray[np.float64]
+
+    def largest_shard_bytes(self, shard_rows: int) -> float:
+        # The heaviest run of rows begins or ends at one of the points.
+        starts = np.concatenate([self.rows, self.rows - shard_rows])
+        before, after = (np.interp(starts + n, self.rows, self.bytes) for n in (0, shard_rows))
+        return float((after - before).max())
+
+
+def plan_split(
+    name: str, index: int, size: SplitSize, shuffled: bool, columns: int, spec: ShardSpec
+) -> SplitPlan:
+    rows, total_bytes = int(size.rows[-1]), float(size.bytes[-1])
+    most_rows = spec.rows or _rows_within(spec.bytes or DEFAULT_SHARD_BYTES, size)
+    shard_bytes = size.largest_shard_bytes(most_rows)
+    row_bytes = shard_bytes / min(most_rows, rows)
+    if shard_bytes > MAX_SHARD_BYTES and most_rows > 1 and spec.rows:
+        raise JobError(
+            f"shards.rows {most_rows:,} makes shards of about {format_bytes(shard_bytes)} in split "
+            f"{name!r}, over the limit of {format_bytes(MAX_SHARD_BYTES)}; set it to "
+            f"{_rows_within(MAX_SHARD_BYTES // _SKEW_ALLOWED, size):,} or fewer"
+        )
+    group_bytes = max(_ROW_GROUP_BYTES, _BYTES_PER_COLUMN_CHUNK * columns)
+    wanted = max(_FEWEST_ROW_GROUP_ROWS, rows // _ROW_GROUPS_WANTED)
+    group_rows = _power_of_two(min(wanted, group_bytes / row_bytes, _MOST_ROW_GROUP_ROWS))
+    if rows <= most_rows:
+        shard_rows = _round_up(rows, group_rows)
+    elif spec.rows:
+        shard_rows, group_rows = spec.rows, _divisor_near(spec.rows, group_rows)
+    else:
+        group_rows = min(group_rows, _power_of_two(most_rows / 4))
+        # Equal shards, rather than full ones and a runt.
+        shards = -(-rows // (most_rows // group_rows * group_rows))
+        shard_rows = _round_up(-(-rows // shards), group_rows)
+    folder = name if name in _PLAIN_SPLIT_NAMES else f"split-{index}"
+    return SplitPlan(name, folder, rows, shuffled, shard_rows, group_rows, round(total_bytes))
+
+
+def check_shard_count(splits: list[SplitPlan]) -> None:
+    if (shards := sum(split.shards for split in splits)) > MAX_SHARDS:
+        rows = -(-sum(split.rows for split in splits) // (MAX_SHARDS - len(splits)))
+        raise JobError(
+            f"the job would write {shards:,} shards, over the limit of {MAX_SHARDS:,}; "
+            f"set shards.rows to {rows:,} or more, or write fewer rows"
+        )
+
+
+def _rows_within(shard_bytes: int, size: SplitSize) -> int:
+    rows = max(1, int(shard_bytes * (size.rows[-1] / size.bytes[-1])))
+    while rows > 1 and size.largest_shard_bytes(rows) > _SKEW_ALLOWED * shard_bytes:
+        rows //= 2
+    return rows
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << (max(1, int(most)).bit_length() - 1)
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def _divisor_near(number: int, target: int) -> int:
+    """Shards hold whole row groups. A prime `number` gets one large group, not many tiny ones."""
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    divisors = [*small, *(number // each for each in small)]
+    large_enough = [each for each in divisors if each * 8 >= target or each == number]
+    return min(large_enough, key=lambda each: abs(math.log(each / target)))

@@ -1,0 +1,36 @@
+"""Fitted codecs as files of a build."""
+
+from collections.abc import Mapping
+
+from ..quantize.feature import FittedFeature
+from ..schemas.metadata import FeatureInfo, FileInfo
+from ..storage.files import read_file, write_file
+from ..storage.location import Location
+
+# By packed group, in the job's order.
+Codecs = dict[str, FittedFeature]
+
+
+def codec_path(prefix: str, position: int) -> str:
+    return f"{prefix}/codecs/{position}.npz"
+
+
+def read_codecs(output: Location, files: Mapping[str, FileInfo]) -> Codecs:
+    return {name: FittedFeature.from_bytes(read_file(output, file)) for name, file in files.items()}
+
+
+def write_codecs(output: Location, prefix: str, codecs: Codecs) -> dict[str, FeatureInfo]:
+    return {
+        name: FeatureInfo(
+            columns=feature.group.columns,
+            kind=feature.group.kind,
+            shape=feature.group.shape or (),
+            bits=feature.codec.bits,
+            row_bytes=feature.codec.row_bytes,
+            scheme=feature.codec.scheme,
+            choice=feature.choice,
+            fingerprint=feature.fingerprint,
+            codec=write_file(output, codec_path(prefix, position), feature.to_bytes()),
+        )
+        for position, (name, feature) in enumerate(codecs.items())
+    }

@@ -1,0 +1,95 @@
+"""The units of work that read the input, and the size of what they send to the shards."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..mixing.routing import BLOCK_BYTES
+from ..schemas.limits import MAX_SHARD_BYTES
+from ..schemas.metadata import Notice
+from ..schemas.units import format_bytes
+from .parts import Part
+
+_FEWEST_FLUSH_BYTES = 16 << 20
+_MOST_FLUSH_BYTES = 128 << 20
+_WANTED_BLOCK_BYTES = 128 << 10
+# Below this, a block's header and the runner's bookkeeping rival its rows.
+SMALL_BLOCK_BYTES = 8 << 10
+
+_FEWEST_TASK_BYTES = 4 << 20
+_MOST_TASK_BYTES = 4 << 30
+_TASKS_WANTED = 64
+# Opening a file costs about as much as decoding this many bytes.
+_OPENING_BYTES = 64 << 10
+
+
+class Run(NamedTuple):
+    """The row numbers that a part's rows take in one sequence."""
+
+    # A shuffled source's index, or the number of sources plus an ordered split's index.
+    sequence: int
+    first_row: int
+    rows: int
+
+
+class Assignment(NamedTuple):
+    part: Part
+    # The split and source of all the part's rows, if they share one and none is filtered out.
+    place: tuple[int, int] | None
+    runs: tuple[Run, ...]
+
+
+Task = tuple[Assignment, ...]
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """How rows travel to shards: each task sends a block to each shard, every `flush_bytes`."""
+
+    flush_bytes: int
+    task_bytes: int
+    # Estimates for the shuffled split.
+    blocks: int
+    block_bytes: int
+
+
+def plan_shuffle(read_bytes: float, stored_bytes: float, shuffled_shards: int) -> Shuffle:
+    """Sizes tasks so that each fills one flush, unless that would leave too few to share out."""
+    shards = max(1, shuffled_shards)
+    flush_bytes = min(max(shards * _WANTED_BLOCK_BYTES, _FEWEST_FLUSH_BYTES), _MOST_FLUSH_BYTES)
+    shrink = stored_bytes / max(read_bytes, 1)
+    task_bytes = min(flush_bytes / shrink, read_bytes / _TASKS_WANTED, _MOST_TASK_BYTES)
+    task_bytes = max(task_bytes, _FEWEST_TASK_BYTES)
+    block_bytes = min(flush_bytes, task_bytes * shrink, stored_bytes) / shards
+    block_bytes = max(1, min(block_bytes, BLOCK_BYTES))
+    return Shuffle(
+        flush_bytes, int(task_bytes), round(stored_bytes / block_bytes), int(block_bytes)
+    )
+
+
+def shuffle_notices(shuffle: Shuffle, shuffled_shards: int) -> list[Notice]:
+    most_shards = _MOST_FLUSH_BYTES // SMALL_BLOCK_BYTES
+    if shuffled_shards <= most_shards:
+        return []
+    message = (
+        f"Mixing into {shuffled_shards:,} shards sends about {shuffle.blocks:,} blocks of only "
+        f"{format_bytes(shuffle.block_bytes)}, which is slow. Stay under {most_shards:,} shards: "
+        f"raise shards.bytes (at most {format_bytes(MAX_SHARD_BYTES)}), or divide the input among "
+        "several builds."
+    )
+    return [Notice(kind="small_blocks", message=message)]
+
+
+def bundle(
+    assignments: Sequence[Assignment], sizes: Sequence[float], task_bytes: int
+) -> list[Task]:
+    """Joins neighbouring parts into tasks, largest first, so that dealing them out is fair."""
+    tasks: list[tuple[float, Task]] = []
+    start, cost = 0, 0.0
+    for end, (size, following) in enumerate(itertools.pairwise([*sizes, float("inf")]), start=1):
+        cost += size + _OPENING_BYTES
+        if cost + following / 2 > task_bytes:
+            tasks.append((cost, tuple(assignments[start:end])))
+            start, cost = end, 0.0
+    return [task for _, task in sorted(tasks, key=lambda each: -each[0])]

@@ -1,0 +1,18 @@
+"""What a pipeline wrote. Its last step leaves this for the launcher, which then publishes."""
+
+from .column_facts import ColumnFacts
+from .metadata import FeatureInfo, FileInfo, Notice, Record, ShardInfo
+
+MANIFEST_FILE = "manifest.json"
+
+
+class Manifest(Record):
+    # By shard number.
+    shards: dict[int, ShardInfo]
+    # Rows written, by split and then by source.
+    source_rows: list[list[int]]
+    column_facts: dict[str, ColumnFacts]
+    features: dict[str, FeatureInfo]
+    notices: tuple[Notice, ...]
+    # `arrow_schema` and `quality`.
+    files: dict[str, FileInfo]

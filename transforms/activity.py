@@ -1,0 +1,73 @@
+"""Lets a launcher watch, and stop, the workers that run in its own process."""
+
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+OnProgress = Callable[[int], None]
+
+_BY_PIPELINE: "weakref.WeakKeyDictionary[Any, Activity]" = weakref.WeakKeyDictionary()
+_BY_TOKEN: "weakref.WeakValueDictionary[str, Activity]" = weakref.WeakValueDictionary()
+
+
+class StoppedError(Exception):
+    """Ends a worker whose pipeline has already failed."""
+
+
+class Activity:
+    """Unpickles as itself in the launcher's process, and as one that does nothing elsewhere."""
+
+    def __init__(self, on_progress: OnProgress | None = None) -> None:
+        self._on_progress = on_progress
+        self._token = uuid.uuid4().hex
+        self._changed = threading.Condition()
+        self._writers = 0
+        self._stopped = False
+        _BY_TOKEN[self._token] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self._token,)
+
+    def watch(self, pipeline: Any) -> None:
+        """Gives this activity to the transforms that are applied to `pipeline` from now on."""
+        _BY_PIPELINE[pipeline] = self
+
+    def advance(self, rows: int) -> None:
+        if self._stopped:
+            raise StoppedError
+        if self._on_progress:
+            self._on_progress(rows)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._changed:
+            if self._stopped:
+                raise StoppedError
+            self._writers += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._writers -= 1
+                self._changed.notify_all()
+
+    def stop(self) -> None:
+        """Returns once no worker can write any more.
+
+        When one thread fails, the local runner raises at once and leaves the others running. They
+        would write into a folder that the launcher has already removed.
+        """
+        with self._changed:
+            self._stopped = True
+            self._changed.wait_for(lambda: not self._writers)
+
+
+def activity_of(pipeline: Any) -> Activity:
+    return _BY_PIPELINE.get(pipeline) or Activity()
+
+
+def _find(token: str) -> Activity:
+    return _BY_TOKEN.get(token) or Activity()

@@ -1,0 +1,133 @@
+"""The mix stage."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.transforms.window import GlobalWindows
+
+from ..mixing.routing import Router, Routes, assemble
+from ..planning.plan import Plan
+from ..schemas.columns import ROW, SOURCE, SPLIT
+from ..schemas.errors import JobError
+from ..storage.failures import attempt
+from .activity import Activity, activity_of
+from .coders import deserialize, serialize
+
+# Past this many passes, a batch's draws are divided among workers.
+_MOST_PASSES_IN_PLACE = 64
+_DIVIDED_BYTES = 64 << 20
+
+# A block, or its file, offset and length.
+_Sent = bytes | tuple[str, int, int]
+_Draws = tuple[pa.RecordBatch, int, int]
+
+
+@beam.typehints.with_input_types(pa.RecordBatch)
+@beam.typehints.with_output_types(tuple[int, pa.RecordBatch])
+class MixRows(beam.PTransform):
+    """Draws the planned rows, and emits each shard as (its number, its rows in order).
+
+    The input is `ReadBatches(plan)`, changed in any way that keeps every row and the reserved
+    columns. The result does not depend on batch sizes, order, or duplicates from retried tasks.
+
+    Args:
+        scratch: A folder that all workers share, to hold the rows in transit. Give one on the
+            local runner, which would otherwise hold them in memory. The caller removes it.
+    """
+
+    def __init__(self, plan: Plan, *, scratch: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        self._routes = plan.routes
+        self._flush_bytes = plan.shuffle.flush_bytes
+        self._scratch = None if scratch is None else os.path.abspath(scratch)
+
+    def expand(
+        self, batches: beam.PCollection[pa.RecordBatch]
+    ) -> beam.PCollection[tuple[int, pa.RecordBatch]]:
+        routes, activity = self._routes, activity_of(batches.pipeline)
+        route = _Route(routes, self._flush_bytes, self._scratch, activity)
+        blocks = batches | "FirstPasses" >> beam.Map(_first_passes) | "Route" >> beam.ParDo(route)
+        if routes.stream is not None and routes.stream.passes.max() > _MOST_PASSES_IN_PLACE:
+            later = (
+                batches
+                | "LaterPasses" >> beam.FlatMap(_later_passes, routes)
+                | beam.Reshuffle()
+                | "RouteLater" >> beam.ParDo(route)
+            )
+            blocks = (blocks, later) | beam.Flatten()
+        return blocks | beam.GroupByKey() | "Order" >> beam.Map(_order, routes)
+
+
+def _first_passes(batch: pa.RecordBatch) -> _Draws:
+    if not {SPLIT, SOURCE, ROW} <= set(batch.schema.names):
+        raise JobError(
+            f"MixRows needs the columns {SPLIT}, {SOURCE} and {ROW}; read with ReadBatches, and "
+            "keep them through your own steps"
+        )
+    return batch, 0, _MOST_PASSES_IN_PLACE
+
+
+def _later_passes(batch: pa.RecordBatch, routes: Routes) -> Iterator[_Draws]:
+    passes = routes.passes(batch)
+    if (most := int(passes.max(initial=0))) > _MOST_PASSES_IN_PLACE:
+        repeated = batch.filter(passes > _MOST_PASSES_IN_PLACE)
+        step = max(_MOST_PASSES_IN_PLACE, _DIVIDED_BYTES // repeated.nbytes)
+        for start in range(_MOST_PASSES_IN_PLACE, most, step):
+            yield repeated.filter(routes.passes(repeated) > start), start, start + step
+
+
+@beam.typehints.with_output_types(tuple[int, beam.typehints.Any])
+class _Route(beam.DoFn):
+    def __init__(
+        self, routes: Routes, flush_bytes: int, scratch: str | None, activity: Activity
+    ) -> None:
+        self._routes = routes
+        self._flush_bytes = flush_bytes
+        self._scratch = scratch
+        self._activity = activity
+
+    def start_bundle(self) -> None:
+        self._router = Router(self._routes, self._flush_bytes)
+        self._file_name = f"{uuid.uuid4().hex}.blocks"
+
+    def process(self, draws: _Draws) -> Iterator[tuple[int, Any]]:
+        batch, start, stop = draws
+        for shard, block in self._router.add(batch, range(start, stop)):
+            yield shard, self._send(block)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        for shard, block in self._router.flush():
+            yield GlobalWindows.windowed_value((shard, self._send(block)))
+
+    def _send(self, block: pa.RecordBatch) -> _Sent:
+        data = serialize(block)
+        if self._scratch is None:
+            return bytes(data)
+        path = os.path.join(self._scratch, self._file_name)
+        with self._activity.writing():
+            return path, attempt("write", path, lambda: _append(path, data), retry=False), data.size
+
+
+def _append(path: str, data: pa.Buffer) -> int:
+    with open(path, "ab") as file:
+        offset = file.tell()
+        file.write(data)
+    return offset
+
+
+def _receive(sent: _Sent) -> pa.RecordBatch:
+    if isinstance(sent, bytes):
+        return deserialize(sent)
+    path, offset, length = sent
+    with pa.OSFile(path) as file:
+        file.seek(offset)
+        return deserialize(file.read_buffer(length))
+
+
+def _order(group: tuple[int, Iterable[Any]], routes: Routes) -> tuple[int, pa.RecordBatch]:
+    shard, blocks = group
+    return shard, assemble(map(_receive, blocks), routes.rows_of(shard))

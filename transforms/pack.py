@@ -1,0 +1,159 @@
+"""The pack stage."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+from apache_beam.metrics import Metrics
+from apache_beam.transforms.window import GlobalWindows
+from apache_beam.typehints.decorators import IOTypeHints
+
+from ..planning.plan import Plan
+from ..planning.provenance import indices, origin_of, row_keys
+from ..planning.stored_codecs import Codecs
+from ..quantize.quality import Measurements, QualityMeter
+from ..schemas.columns import RESERVED_PREFIX, SOURCE, SPLIT
+from ..schemas.errors import InputError, JobError, some
+from ..schemas.quality import QualityReport
+from .fit import as_side_input
+
+_MEASURED = "measured"
+_Measured = dict[str, Measurements]
+
+
+class Packed(NamedTuple):
+    batches: beam.PCollection[pa.RecordBatch]
+    # One element.
+    quality: beam.PCollection[QualityReport]
+
+
+@beam.typehints.with_input_types(pa.RecordBatch)
+class PackFeatures(beam.PTransform):
+    """Replaces each group's columns with one binary column, and measures what that loses.
+
+    Rows and other columns are unchanged. Each row's bytes depend on that row alone.
+
+        packed, quality = batches | PackFeatures(codecs)
+
+    Args:
+        codecs: The result of `FitCodecs` or `LoadCodecs`.
+        plan: The plan that the batches were read by, if any, to measure each split and source.
+    """
+
+    def __init__(self, codecs: beam.PCollection[Codecs] | Codecs, plan: Plan | None = None) -> None:
+        super().__init__()
+        self._codecs = codecs
+        self._strata = _Strata()
+        self._carried = frozenset(plan.columns.carried if plan else ())
+        if plan:
+            self._strata = _Strata(
+                rows=plan.rows_read,
+                splits=[split.name for split in plan.splits],
+                sources=[source.name for source in plan.sources],
+                reused=plan.job.codecs_from is not None,
+            )
+
+    def default_type_hints(self) -> IOTypeHints:
+        # Beam cannot read a hint for two outputs from `expand`, and would warn.
+        return IOTypeHints.empty()
+
+    def expand(self, batches: beam.PCollection[pa.RecordBatch]) -> Packed:
+        codecs = as_side_input(self._codecs)
+        pack = beam.ParDo(_Pack(self._strata, self._carried), codecs)
+        outputs = batches | "Pack" >> pack.with_outputs(_MEASURED, main="packed")
+        outputs.packed.element_type = pa.RecordBatch
+        outputs[_MEASURED].element_type = beam.typehints.Any
+        quality = (
+            outputs[_MEASURED]
+            | "Merge" >> beam.CombineGlobally(_Merge())
+            | "Summarize" >> beam.Map(_summarize, codecs, self._strata)
+        )
+        return Packed(outputs.packed, quality)
+
+
+@dataclass(frozen=True)
+class _Strata:
+    """What quality is measured by. Without a plan, all rows are one stratum."""
+
+    rows: npt.NDArray[np.int64] | None = None
+    splits: Sequence[str] = ("all",)
+    sources: Sequence[str] = ("all",)
+    reused: bool = False
+
+    def meters(self, codecs: Codecs) -> dict[str, QualityMeter]:
+        return {name: QualityMeter(each, self.rows, self.reused) for name, each in codecs.items()}
+
+    def of(self, batch: pa.RecordBatch) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
+        numbered = batch.select([]) if self.rows is None else batch
+        return indices(numbered, SPLIT), indices(numbered, SOURCE)
+
+
+class _Pack(beam.DoFn):
+    def __init__(self, strata: _Strata, carried: frozenset[str]) -> None:
+        self._strata = strata
+        self._carried = carried
+
+    def start_bundle(self) -> None:
+        self._meters: dict[str, QualityMeter] = {}
+
+    def process(self, batch: pa.RecordBatch, codecs: Any) -> Iterator[pa.RecordBatch]:
+        if not codecs:
+            yield batch
+            return
+        self._meters = self._meters or self._strata.meters(codecs)
+        packed = {column for feature in codecs.values() for column in feature.group.columns}
+        names = batch.schema.names
+        if absent := sorted(packed.difference(names)):
+            raise InputError(f"the codecs pack {some(absent)}, which a batch lacks; add them")
+        kept = [name for name in names if name not in packed or name in self._carried]
+        if taken := sorted(set(codecs).intersection(kept)):
+            raise JobError(f"{some(taken)} names both a packed group and a column; rename one")
+        result = batch.select(kept)
+        position = sum(not name.startswith(RESERVED_PREFIX) for name in kept)
+        arguments = (*self._strata.of(batch), row_keys(batch), origin_of(batch))
+        for offset, meter in enumerate(self._meters.values()):
+            column = meter.pack(batch, *arguments)
+            result = result.add_column(position + offset, meter.feature.field, column)
+        yield result
+
+    def finish_bundle(self) -> Iterator[Any]:
+        meters, self._meters = self._meters, {}
+        for meter in meters.values():
+            Metrics.counter("packmix", "saturated_values").inc(meter.saturated)
+            Metrics.counter("packmix", "missing_values").inc(meter.missing)
+        if meters:
+            measured = {name: meter.measurements for name, meter in meters.items()}
+            yield beam.pvalue.TaggedOutput(_MEASURED, GlobalWindows.windowed_value(measured))
+
+
+class _Merge(beam.CombineFn):
+    def create_accumulator(self) -> _Measured:
+        return {}
+
+    def add_input(self, merged: _Measured, part: _Measured) -> _Measured:
+        for name, measurements in part.items():
+            if merged.setdefault(name, measurements) is not measurements:
+                merged[name].merge(measurements)
+        return merged
+
+    def merge_accumulators(self, parts: Iterable[_Measured]) -> _Measured:
+        merged: _Measured = {}
+        for part in parts:
+            self.add_input(merged, part)
+        return merged
+
+    def extract_output(self, merged: _Measured) -> _Measured:
+        return merged
+
+
+def _summarize(measured: Any, codecs: Any, strata: _Strata) -> QualityReport:
+    features = {}
+    for name, meter in strata.meters(codecs).items():
+        if name in measured:
+            meter.merge(measured[name])
+        features[name] = meter.summarize(strata.splits, strata.sources)
+    return QualityReport(features=features)

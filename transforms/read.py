@@ -1,0 +1,60 @@
+"""The read stage."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.metrics import Metrics
+
+from ..planning.plan import Plan
+from ..planning.reading import TaskReader
+from ..planning.tasks import Task
+from ..schemas.errors import JobError, suggest
+from . import coders  # noqa: F401
+from .activity import Activity, activity_of
+from .spread import Spread
+
+
+@beam.typehints.with_output_types(pa.RecordBatch)
+class ReadBatches(beam.PTransform):
+    """Reads a plan's rows, each once, as record batches of a few megabytes.
+
+    Filters are applied and partition keys added. Every batch ends with the columns
+    `_packmix_split`, `_packmix_source` and `_packmix_row`, which later stages need unchanged.
+
+        batches = pipeline | ReadBatches(packmix.plan("job.yaml"))
+
+    Args:
+        train_only: Reads only the train split, as fitting should.
+        columns: Reads only these of the job's columns.
+    """
+
+    def __init__(
+        self, plan: Plan, *, train_only: bool = False, columns: Sequence[str] | None = None
+    ) -> None:
+        super().__init__()
+        known = plan.task_reader.columns
+        for name in set(columns or ()).difference(known):
+            raise JobError(f"the job reads no column {name!r}; {suggest(name, known)}")
+        chosen = known if columns is None else tuple(dict.fromkeys(columns))
+        self._reader = replace(plan.task_reader, columns=chosen, train_only=train_only)
+        self._tasks = plan.train_tasks if train_only else plan.tasks
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[pa.RecordBatch]:
+        read = _Read(self._reader, activity_of(begin.pipeline))
+        return begin | "Tasks" >> Spread(self._tasks) | "Read" >> beam.ParDo(read)
+
+
+@beam.typehints.with_input_types(beam.typehints.Any)
+class _Read(beam.DoFn):
+    def __init__(self, reader: TaskReader, activity: Activity) -> None:
+        self._reader = reader
+        self._activity = activity
+
+    def process(self, task: Task) -> Iterator[pa.RecordBatch]:
+        for batch in self._reader.read(task):
+            Metrics.counter("packmix", "rows_read").inc(batch.num_rows)
+            Metrics.counter("packmix", "bytes_read").inc(batch.get_total_buffer_size())
+            yield batch
+            self._activity.advance(batch.num_rows)
