@@ -79,7 +79,8 @@ def _s3(bucket: str) -> pyarrow.fs.FileSystem:
     options = {
         # A small file then takes one request instead of a multipart upload's three.
         "allow_delayed_open": True,
-        "background_writes": False,
+        # Without this, Arrow completes a multipart upload, short, after a part has failed.
+        "background_writes": True,
         "connect_timeout": 10,
         "request_timeout": 60,
         "tls_ca_file_path": _first_set("AWS_CA_BUNDLE"),

@@ -10,6 +10,8 @@ from .location import Location
 
 # Beside a build's copy of its metadata, in the format of `sha256sum`.
 METADATA_CHECKSUM_FILE = f"{METADATA_FILE}.sha256"
+# Left in a pruned build's folder if someone else's files there could pass for a build's.
+PRUNED_MARKER = ".packmix-pruned"
 
 STATE_FOLDER = "_packmix"
 LEASES_FOLDER = f"{STATE_FOLDER}/running"

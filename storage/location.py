@@ -20,7 +20,7 @@ from . import filesystems
 from .backend import Backend, Bytes, Entry
 from .failures import attempt
 from .local import LocalBackend
-from .remote import SECOND_NS, ArrowBackend, RetryingFile
+from .remote import SECOND_NS, ArrowBackend, open_remote
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ class Location:
         """Opens the file for random access. Reads of a remote file are retried too."""
         if self.is_local:
             return self._do("open", lambda backend: backend.open())
-        return pa.PythonFile(RetryingFile(self.uri, self._arrow_backend), mode="r")
+        return open_remote(self.uri, self._arrow_backend)
 
     def read(self) -> bytes:
         with self.open() as file:

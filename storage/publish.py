@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,14 +10,15 @@ from pathlib import Path
 
 from ..schemas.errors import DatasetError, JobError, StorageError, some
 from ..schemas.metadata import FORMAT_VERSION, METADATA_FILE, Metadata, parse_metadata
-from .builds import build_folders, metadata_file, read_metadata
+from .builds import build_folders, metadata_file
 from .layout import METADATA_CHECKSUM_FILE, build_prefix, new_build_id, tidy
 from .leases import Lease, is_running, leased_builds
 from .location import Location
 from .removal import own_files, remove_build_files, remove_traces
 from .scratch import Scratch, abandoned_temporary_folders
 
-_OPENING = re.compile(rb'\s*\{\s*"format_version":\s*[0-9]+,\s*"build_id":')
+# How metadata begins, less white space. A file cut short still shows that packmix wrote it.
+_OPENING = b'{"format_version":%d,"build_id":' % FORMAT_VERSION
 
 
 class Attempt:
@@ -110,7 +110,7 @@ def current_metadata(output: Location) -> Metadata | None:
         return parse_metadata(data, str(file))
     if is_from_newer_version(data):
         raise JobError(f"a newer packmix wrote {file}; upgrade packmix, or choose another output")
-    if (_OPENING.match(data) or not data) and build_folders(output):
+    if _OPENING.startswith(b"".join(data[:200].split())[: len(_OPENING)]) and build_folders(output):
         return None
     raise JobError(
         f"{file} is not metadata that this packmix wrote, so it will not be replaced; choose "
@@ -121,13 +121,18 @@ def current_metadata(output: Location) -> Metadata | None:
 def is_intact(output: Location, metadata: Metadata) -> bool:
     """Tells from one listing whether every file of a build is there, at its right size.
 
-    The build's own copy of the metadata must also agree with `metadata`.
+    The build's own copy of the metadata must also be sound, and agree with `metadata`.
     """
+    folder = output / build_prefix(metadata.build_id)
     try:
-        copy = read_metadata(output, metadata.build_id)
-    except DatasetError:
+        copy = (folder / METADATA_FILE).read()
+        return (
+            (folder / METADATA_CHECKSUM_FILE).read() == checksum_line(copy)
+            and parse_metadata(copy, str(folder)).to_bytes() == metadata.to_bytes()
+            and not _absent_files(output, metadata)
+        )
+    except (FileNotFoundError, DatasetError):
         return False
-    return copy.to_bytes() == metadata.to_bytes() and not _absent_files(output, metadata)
 
 
 def is_from_newer_version(metadata_bytes: bytes) -> bool:

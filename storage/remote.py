@@ -1,6 +1,7 @@
 """Files behind an Arrow filesystem: S3, GCS, or one that the caller supplies."""
 
 import io
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -101,14 +102,36 @@ def _entry(name: str, info: pyarrow.fs.FileInfo, tick_ns: int) -> Entry:
     return Entry(name, False, info.size or 0, (info.mtime_ns or 0) // tick_ns * tick_ns)
 
 
-class RetryingFile(io.RawIOBase):
-    """A remote file that fetches exactly the ranges asked for, and again if a fetch fails."""
+class _Handle(NamedTuple):
+    file: pa.NativeFile
+    process: int
 
+
+def open_remote(uri: str, backend: Callable[[], ArrowBackend]) -> pa.NativeFile:
+    """Opens a file that fetches exactly the ranges asked for, and again if a fetch fails."""
+    return _RemoteFile(_Ranges(uri, backend), mode="r")
+
+
+class _RemoteFile(pa.PythonFile):  # type: ignore[misc]
+    def __init__(self, ranges: "_Ranges", mode: str) -> None:
+        # Arrow's constructor has already taken both arguments.
+        self._ranges = ranges
+
+    def size(self) -> int:
+        return self._ranges.size
+
+    def read_at(self, nbytes: int, offset: int) -> bytes:
+        """Reads a range. Unlike Arrow's own method, it lets threads wait side by side."""
+        return self._ranges.read_at(nbytes, offset)
+
+
+class _Ranges(io.RawIOBase):
     def __init__(self, uri: str, backend: Callable[[], ArrowBackend]) -> None:
         self._uri = uri
         self._backend = backend
-        self._opened_by, self._file = attempt("open", uri, self._open, retry=True)
-        self._size = int(self._file.size())
+        handle = attempt("open", uri, self._open, retry=True)
+        self.size = int(handle.file.size())
+        self._handle: _Handle | None = handle
         self._position = 0
 
     def readable(self) -> bool:
@@ -121,37 +144,41 @@ class RetryingFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + (0, self._position, self.size)[whence]
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = self._size - self._position
-        length = left if size is None or size < 0 else min(size, left)
-        if length <= 0:
-            return b""
-        data = attempt("read", self._uri, lambda: self._fetch(length), retry=True)
-        self._position += length
+        data = self.read_at(self.size if size is None or size < 0 else size, self._position)
+        self._position += len(data)
         return data
 
+    def read_at(self, length: int, offset: int) -> bytes:
+        length = min(length, self.size - offset)
+        if length <= 0:
+            return b""
+        return attempt("read", self._uri, lambda: self._fetch(length, offset), retry=True)
+
     def close(self) -> None:
-        self._file = None
+        self._handle = None
         super().close()
 
-    def _open(self) -> tuple[pyarrow.fs.FileSystem, pa.NativeFile]:
-        backend = self._backend()
-        return backend.filesystem, backend.open()
+    def _open(self) -> _Handle:
+        return _Handle(self._backend().open(), os.getpid())
 
-    def _fetch(self, length: int) -> bytes:
-        file, self._file = self._file, None
-        # After a fork there is a new client, and the old one's connections are the parent's.
-        if file is None or (
-            store_kind(self._opened_by) and self._backend().filesystem is not self._opened_by
-        ):
-            self._opened_by, file = self._open()
-            if file.size() != self._size:
+    def _fetch(self, length: int, offset: int) -> bytes:
+        handle = self._handle
+        # After a fork, the connections behind the handle are the parent's.
+        if handle is None or handle.process != os.getpid():
+            handle = self._open()
+            if handle.file.size() != self.size:
                 raise StorageError(f"{self._uri} changed while it was being read; try again")
-        data: bytes = file.read_at(length, self._position)
-        if len(data) != length:
-            raise OSError(f"received {len(data):,} of {length:,} bytes")
-        self._file = file
+            self._handle = handle
+        try:
+            data: bytes = handle.file.read_at(length, offset)
+            if len(data) != length:
+                raise OSError(f"received {len(data):,} of {length:,} bytes")
+        except (OSError, pa.ArrowException):
+            # The next try opens the file again, and so finds out if it has gone.
+            self._handle = None
+            raise
         return data

@@ -7,7 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..schemas.metadata import METADATA_FILE, Metadata
 from .backend import is_partial
-from .layout import METADATA_CHECKSUM_FILE, SCRATCH_FOLDER, build_prefix, is_build_file
+from .layout import (
+    METADATA_CHECKSUM_FILE,
+    PRUNED_MARKER,
+    SCRATCH_FOLDER,
+    build_prefix,
+    is_build_file,
+)
 from .leases import lease_file
 from .location import FileEntry, Location
 
@@ -21,7 +27,11 @@ def own_files(output: Location, build_id: str, metadata: Metadata | None) -> lis
         return []
     files = folder.list(follow_links=False)
     if metadata is None:
-        return [file for file in files if is_build_file(folder.relative(file.uri))]
+        paths = {folder.relative(file.uri): file for file in files}
+        lookalikes = [file for path, file in paths.items() if is_build_file(path)]
+        if PRUNED_MARKER in paths:
+            return [] if lookalikes else [paths[PRUNED_MARKER]]
+        return lookalikes
     written = {(output / info.path).uri for info in metadata.all_files()}
     written |= {(folder / name).uri for name in (METADATA_FILE, METADATA_CHECKSUM_FILE)}
     return [file for file in files if file.uri in written or is_partial(file.uri)]
@@ -36,6 +46,9 @@ def remove_build_files(output: Location, build_id: str, files: Sequence[FileEntr
         list(threads.map(Location.delete, others))
     # The metadata goes last, so that an interrupted removal still knows which files are its own.
     if METADATA_FILE in paths:
+        left = {folder.relative(file.uri) for file in folder.list(follow_links=False)}
+        if any(map(is_build_file, left - {METADATA_FILE})):
+            (folder / PRUNED_MARKER).write(b"")
         (folder / METADATA_FILE).delete()
     # A killed build may have made a folder and not yet a file in it.
     pending, folders = [folder], []

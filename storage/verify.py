@@ -84,6 +84,8 @@ def _check_metadata(
         if len(set(present.values())) > 1:
             problems.append(Problem(path, "changed", f"differs from {copy_path}"))
         return problems, metadata
+    if len(present) == 2 and present[copy_path] == data and checksum_line(data) != recorded:
+        return [Problem(checksum_path, "changed", f"does not match {METADATA_FILE}")], metadata
     for name, version in present.items():
         if checksum_line(version) == recorded:
             metadata = parse_metadata(version, str(output / name))

@@ -56,7 +56,7 @@ class ProxiedStore(Store):
     """A store reached through proxy.py, which sees each request as "METHOD PATH RANGE"."""
 
     def fail(self, how, times, when=""):
-        """Fails the next `times` requests that match the expression `when`, and starts a new record.
+        """Fails the next `times` requests that match the expression `when`, in a new record.
 
         `how` is an HTTP status to answer with, "cut" to hang up halfway through the answer, or
         "lose" to pass the request on and hang up without answering.
