@@ -1,6 +1,7 @@
 """Array types, and cutting matrices into pieces that stay in the processor's cache."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,19 @@ TILE_VALUES = 1 << 16
 _LOOP_VALUES = 8192
 
 
+@contextmanager
+def quick_arithmetic() -> Iterator[None]:
+    """Lets overflow saturate quietly, and stops NumPy copying broadcast operands into buffers."""
+    with np.errstate(over="ignore", under="ignore"):
+        # Leaving the error state restores the size.
+        np.setbufsize(256)
+        yield
+
+
 def as_float32(values: npt.ArrayLike) -> Floats:
     """Casts to float32. What is too large becomes infinite, and so saturates."""
+    if isinstance(values, np.ndarray) and values.dtype == np.float32:
+        return values
     with np.errstate(over="ignore"):
         return np.asarray(values, np.float32)
 

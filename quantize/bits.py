@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .arrays import Array, Bytes, is_column_major
+from .arrays import Array, Bytes, is_column_major, quick_arithmetic, slices
 
 # Read as one little-endian word and multiplied by this, a byte's codes meet in the top byte.
 _GATHERING = {4: ("<u2", 0x1001), 2: ("<u4", 0x40100401)}
@@ -24,21 +24,27 @@ class BitLayout:
     def pack(self, codes: Bytes, out: Bytes) -> None:
         """Writes `[rows, codes]` into `[rows, row_bytes]`. May overwrite the codes."""
         if self.codes_per_byte == 1:
-            out[...] = codes
+            _transpose(codes.T, out)
         elif self.codes_per_byte and not is_column_major(codes):
             self._pack_words(codes, out)
         else:
             self._pack_columns(np.ascontiguousarray(codes.T), out)
 
-    def unpack(self, packed: Bytes) -> Array:
+    def unpack(self, packed: Bytes) -> Bytes:
         """Returns the `[rows, codes]` codes of `[rows, row_bytes]` bytes."""
-        columns = np.ascontiguousarray(packed.T)
         last = (self._ends - 1) // 8
-        words = np.multiply(columns[np.maximum(last - 1, 0)], 256, dtype=np.uint16)
-        words |= columns[last]
-        words >>= (-self._ends % 8).astype(np.uint16)[:, None]
-        words &= ((1 << self._bits) - 1).astype(np.uint16)[:, None]
-        return words.T
+        shifts = (-self._ends % 8).astype(np.uint16)[:, None]
+        masks = ((1 << self._bits) - 1).astype(np.uint8)[:, None]
+        codes = np.empty((len(packed), len(last)), np.uint8)
+        with quick_arithmetic():
+            for rows in slices(len(packed), max(200, 250_000 // len(last))):
+                # Each byte joined to the one before, so that every code lies within one word.
+                pairs = packed[rows].T.astype(np.uint16, order="C")
+                pairs[1:] |= pairs[:-1] << 8
+                words = pairs[last]
+                words >>= shifts
+                codes[rows] = (words.astype(np.uint8) & masks).T
+        return codes
 
     def _pack_words(self, codes: Bytes, out: Bytes) -> None:
         if self.codes_per_byte == 8:
@@ -60,7 +66,7 @@ class BitLayout:
             piece = columns[codes]
             piece *= multipliers
             packed |= piece
-        out[...] = packed.T
+        _transpose(packed, out)
 
     @cached_property
     def _pieces(self) -> tuple[tuple[Array, Array, Array], list[tuple[Array, Array]]]:
@@ -78,3 +84,9 @@ class BitLayout:
             multipliers[last[chosen], 0] = 1 << (-self._ends[chosen] % 8)
             layers.append((codes, multipliers))
         return (spilling, first[spilling], right), layers
+
+
+def _transpose(columns: Bytes, out: Bytes) -> None:
+    """Writes `columns.T`, a few columns at a time so that they stay in the cache."""
+    for part in slices(len(columns), 128 if is_column_major(columns.T) else len(columns)):
+        out[:, part] = columns[part].T

@@ -31,7 +31,7 @@ class BucketFinder:
             for features in slices(len(columns), TILE_VALUES // (rows.stop - rows.start)):
                 few = self._used[features].max() <= _MOST_COMPARISONS
                 find = self._compare if few else self._look_up
-                find(np.ascontiguousarray(columns[features, rows]), features, out[features, rows])
+                find(columns[features, rows], features, out[features, rows])
 
     def _compare(self, tile: Floats, features: slice, out: Bytes) -> None:
         count = self._used[features].max()

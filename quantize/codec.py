@@ -12,7 +12,6 @@ import numpy.typing as npt
 from ..schemas.errors import InputError
 from .arguments import packed_rows, value_rows
 from .arrays import (
-    TILE_VALUES,
     Array,
     Bools,
     Bytes,
@@ -20,27 +19,16 @@ from .arrays import (
     as_float32,
     find_missing,
     is_column_major,
+    quick_arithmetic,
     slices,
 )
-from .bits import BitLayout
+from .decoder import Decoder, DecodeTables
 
-_BLOCK_VALUES = 1 << 19
-_COLUMN_BLOCK_ROWS = 8192
+__all__ = ["Codec", "DecodeTables", "NoRoomError"]
 
-
-@dataclass(frozen=True)
-class DecodeTables:
-    """All that a decoder needs, in one form for every scheme.
-
-    A packed row is `len(code_bits)` codes end to end, high bits first. Code `k` has `code_bits[k]`
-    bits (1 to 8) and stands for `levels[k, code]`, which may be NaN. Those values are the decoded
-    row, unless there is a basis: then the row is `values @ basis + offset`.
-    """
-
-    code_bits: npt.NDArray[np.uint8]
-    levels: npt.NDArray[np.float32]
-    basis: npt.NDArray[np.float32] | None = None
-    offset: npt.NDArray[np.float32] | None = None
+# Not powers of two, at which a block's columns would evict each other from the cache.
+_BLOCK_VALUES = 64 * 8000
+_COLUMN_BLOCK_ROWS = 8000
 
 
 class NoRoomError(InputError):
@@ -69,6 +57,7 @@ class Codec(ABC):
     """
 
     scheme: ClassVar[str]
+    _least_block_rows: ClassVar[int] = 1
     bits: int
     width: int
     # The shape of a row or frame that has several axes.
@@ -99,7 +88,7 @@ class Codec(ABC):
         Also takes a shard's cell as `bytes`, or a sequence of cells, where None decodes as NaN.
         """
         matrix, leading, absent = packed_rows(packed, self.row_bytes, self.framed)
-        decoded = self._decoder.decode(matrix, self.width).reshape(*leading, self.width)
+        decoded = self._decoder.decode(matrix).reshape(*leading, self.width)
         if absent is not None:
             decoded[absent] = np.nan
         return decoded
@@ -111,13 +100,13 @@ class Codec(ABC):
     def encode_matrix(self, matrix: Array, *, complete: bool = False) -> Bytes:
         """Packs a `[rows, width]` float matrix. `complete` promises that it holds no NaN."""
         packed = np.empty((len(matrix), self.row_bytes), np.uint8)
-        step = _BLOCK_VALUES // self.width
+        step = max(_BLOCK_VALUES // self.width, self._least_block_rows)
         if is_column_major(matrix):
             step = max(step, _COLUMN_BLOCK_ROWS)
         for rows in slices(len(matrix), step):
             block = as_float32(matrix[rows])
             missing = None if complete else find_missing(block)
-            with np.errstate(over="ignore", under="ignore"):
+            with quick_arithmetic():
                 if missing is None:
                     codes = self._codes(block)
                 else:
@@ -152,59 +141,8 @@ class Codec(ABC):
         return codes
 
     @cached_property
-    def _decoder(self) -> "_Decoder":
-        return _Decoder(self._tables())
+    def _decoder(self) -> Decoder:
+        return Decoder(self._tables())
 
     def __repr__(self) -> str:
         return f"<{self.scheme} codec: {self.width} values of {self.bits} bits>"
-
-
-class _Decoder:
-    """Decodes by table lookup: a byte at a time if no code crosses a byte, else a code."""
-
-    def __init__(self, tables: DecodeTables) -> None:
-        self.tables = tables
-        self.layout = BitLayout(tables.code_bits)
-
-    def decode(self, packed: Bytes, width: int) -> Floats:
-        decoded = np.empty((len(packed), width), np.float32)
-        basis, offset = self.tables.basis, self.tables.offset
-        look_up = self._by_byte if self.layout.codes_per_byte else self._by_code
-        if basis is None or offset is None:
-            for rows in slices(len(packed), TILE_VALUES // width):
-                look_up(packed[rows], decoded[rows])
-            return decoded
-        for rows in slices(len(packed), max(256, 2 * TILE_VALUES // width)):
-            components = np.empty((rows.stop - rows.start, len(basis)), np.float32)
-            look_up(packed[rows], components)
-            np.matmul(components, basis, out=decoded[rows])
-            decoded[rows] += offset
-        return decoded
-
-    def _by_code(self, packed: Bytes, out: Floats) -> None:
-        levels = self.tables.levels
-        places = self.layout.unpack(packed).astype(np.intp, order="C")
-        places += np.arange(0, levels.size, levels.shape[1])
-        levels.take(places, out=out, mode="wrap")
-
-    def _by_byte(self, packed: Bytes, out: Floats) -> None:
-        table, starts = self._byte_table
-        places = packed.astype(np.intp, order="C")
-        places += starts[: len(places)]
-        if out.shape[1] % self.layout.codes_per_byte:
-            out[...] = table.take(places, mode="wrap").view(np.float32)[:, : out.shape[1]]
-        else:
-            table.take(places, out=out.view(table.dtype), mode="wrap")
-
-    @cached_property
-    def _byte_table(self) -> tuple[Array, Array]:
-        """The values of all 256 bytes at each place in a row, and where each place's begin."""
-        per_byte, row_bytes = self.layout.codes_per_byte, self.layout.row_bytes
-        bits, count = 8 // per_byte, len(self.tables.levels)
-        levels = np.zeros((row_bytes * per_byte, 2**bits), np.float32)
-        levels[:count] = self.tables.levels[:, : 2**bits]
-        codes = (np.arange(256)[:, None] >> np.arange(8 - bits, -1, -bits)) % 2**bits
-        table = levels.reshape(row_bytes, per_byte, -1)[:, np.arange(per_byte), codes]
-        most_rows = max(256, 2 * TILE_VALUES // count)
-        starts = np.broadcast_to(np.arange(row_bytes) * 256, (most_rows, row_bytes))
-        return np.ascontiguousarray(table).view(f"V{4 * per_byte}").ravel(), starts

@@ -46,6 +46,7 @@ class FittedFeature:
     @cached_property
     def _file(self) -> bytes:
         header = {key: getattr(self.group, key) for key in ("name", "columns", "kind", "missing")}
+        header["requested_scheme"] = self.group.scheme
         header |= {"choice": self.choice, "notices": [each.model_dump() for each in self.notices]}
         arrays = {f"fitted_{name}": array for name, array in vars(self.reference).items()}
         return write_codec_file(self.codec, header, arrays)
@@ -61,7 +62,7 @@ class FittedFeature:
                 kind=header["kind"],
                 shape=codec.shape,
                 bits=codec.bits,
-                scheme="auto" if header["choice"] else header["scheme"],
+                scheme=header["requested_scheme"],
                 missing=header["missing"],
             )
             notices = tuple(map(Notice.model_validate, header["notices"]))
@@ -93,7 +94,11 @@ class FittedFeature:
             )
         for key, asked, stored in (
             ("bits", group.bits, fitted.bits),
-            ("scheme", group.scheme, self.codec.scheme),
+            (
+                "scheme",
+                "auto" if group.scheme == fitted.scheme else group.scheme,
+                self.codec.scheme,
+            ),
             ("missing", group.missing, fitted.missing),
         ):
             if asked not in ("auto", stored):

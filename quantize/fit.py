@@ -45,6 +45,9 @@ def fit_feature(statistics: GroupStatistics) -> FittedFeature:
 def _fit_codec(
     group: FeatureGroup, seen: Observations, ordered: OrderedSample
 ) -> tuple[Codec, str]:
+    if group.missing != "impute" and (seen.low > seen.high).all():
+        nowhere = np.ones(seen.width, bool)
+        return fit_uniform(ordered, seen.extremes(), group.bits, nowhere), "no values to fit on"
     if group.scheme == "global":
         return fit_global(seen, group.bits), ""
     extremes = seen.extremes()

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from ..schemas.errors import JobError
-from .arrays import FLOAT32_MAX, Bytes, Floats, tiles
+from .arrays import FLOAT32_MAX, Bytes, Floats, as_float32, tiles
 from .codec import Codec, DecodeTables
 from .statistics import Observations
 
@@ -72,7 +72,7 @@ class GlobalCodec(Codec):
         levels = np.array([self.low, self.high], np.float32)
         if self.bits > 1:
             shares = np.arange(2**self.bits, dtype=np.float32) / np.float32(2**self.bits - 1)
-            levels = np.float32(self.low) + shares * np.float32(self.high - self.low)
+            levels = as_float32(np.float32(self.low) + shares * np.float32(self.high - self.low))
         code_bits = np.full(self.width, self.bits, np.uint8)
         return DecodeTables(code_bits, np.tile(levels, (self.width, 1)))
 

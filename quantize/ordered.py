@@ -20,7 +20,7 @@ def transposed(matrix: Array) -> Array:
 def pick(columns: Array, places: Array) -> Array:
     """Returns `columns[f, places[f]]` for each feature `f`."""
     starts = np.arange(len(columns)) * columns.shape[1]
-    return columns.take(places + starts.reshape(-1, *[1] * (places.ndim - 1)))
+    return np.asarray(columns.take(places + starts.reshape(-1, *[1] * (places.ndim - 1))))
 
 
 class OrderedSample:

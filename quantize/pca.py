@@ -1,23 +1,23 @@
 """`pca`: rotates rows onto their principal components, and spends bits where they help most."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from .arrays import FLOAT32_MAX, TILE_VALUES, Bytes, Doubles, Floats, as_float32, slices
+from .arrays import FLOAT32_MAX, Array, Bytes, Floats, as_float32, repeated, slices, tiles
 from .buckets import BucketFinder
 from .codec import Codec, DecodeTables
-from .lloyd import MOST_BITS, allocate_bits, bell_quantizers, fit_quantizers
-from .ordered import OrderedSample
+from .components import Components
 
 # Values are rounded to integers up to 2**24, and the basis to multiples of 2**-22. A unit row of
 # 4,096 entries sums to at most 2**6, so every partial sum of a rotation is exact in float64.
 _VALUE_BITS = 24
 _BASIS_BITS = 22
-# With fewer sampled rows than this for each dimension, components flatter the rows they came from.
-_AMPLE_ROWS_PER_DIMENSION = 16
-_ROWS_TO_LEARN_SHAPE = 1000
+_FLOAT32_INTEGERS = 2.0**24
+# Of the squared error; 0.04 dB.
+_HARMLESS_NOISE = 0.01
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -28,12 +28,15 @@ class PcaCodec(Codec):
     """
 
     scheme = "pca"
+    _least_block_rows = 2000
     low: Floats
     high: Floats
     centre: Floats
     scale: float
     # Components with no bits are left out, and the rest come longest code first.
     basis: Floats
+    # Its entries are multiples of `2**-basis_bits`.
+    basis_bits: int
     code_bits: Bytes
     thresholds: Floats
     levels: Floats
@@ -43,17 +46,24 @@ class PcaCodec(Codec):
         return self.low, self.high
 
     def _codes(self, block: Floats) -> Bytes:
-        components = np.empty((len(self.basis), len(block)), np.float32)
-        for rows in slices(len(block), max(256, TILE_VALUES // self.width)):
-            grid = _on_grid(block[rows], self.low, self.high, self.centre, self.scale)
-            components[:, rows] = self._exact_basis @ grid.T
+        basis = self._exact_basis
+        components = np.empty((len(basis), len(block)), np.float32)
+        for rows in slices(len(block), 1000):
+            grid = self._grid.round(block[rows]).astype(basis.dtype, copy=False)
+            np.matmul(basis, grid.T, out=components[:, rows], casting="same_kind")
         codes = np.empty(components.shape, np.uint8)
         self._finder.find(components, codes)
         return codes.T
 
     @cached_property
-    def _exact_basis(self) -> Doubles:
-        return self.basis.astype(np.float64)
+    def _grid(self) -> "_Grid":
+        return _Grid(self.low, self.high, self.centre, self.scale)
+
+    @cached_property
+    def _exact_basis(self) -> Array:
+        """The basis in the quickest type in which no sum of the rotation can round."""
+        small = self._grid.largest_sum(self.basis) * 2.0**self.basis_bits <= _FLOAT32_INTEGERS
+        return self.basis if small else self.basis.astype(np.float64)
 
     @cached_property
     def _finder(self) -> BucketFinder:
@@ -63,59 +73,71 @@ class PcaCodec(Codec):
         return DecodeTables(self.code_bits, self.levels, self.basis, self.offset)
 
 
+class _Grid:
+    """Rounds rows to whole numbers, after saturating, centring and scaling them."""
+
+    def __init__(self, low: Floats, high: Floats, centre: Floats, scale: float) -> None:
+        self._low, self._high, self._centre = map(repeated, (low, high, centre))
+        self._scale = np.float32(scale)
+        self._reach = np.abs(self.round(np.stack([low, high]))).max(axis=0)
+
+    def round(self, rows: Floats) -> Floats:
+        grid = np.empty_like(rows)
+        for features, (tile, out) in tiles(rows, grid):
+            np.maximum(tile, self._low[features], out=out)
+            np.minimum(out, self._high[features], out=out)
+            out -= self._centre[features]
+            out *= self._scale
+            np.rint(out, out=out)
+        return grid
+
+    def largest_sum(self, basis: Array) -> float:
+        """Bounds every partial sum of a rounded row's product with a row of the basis."""
+        return float(np.einsum("ij,j->i", np.abs(basis), self._reach, dtype=np.float64).max())
+
+
 def fit_pca(sample: Floats, extremes: tuple[Floats, Floats], bits: int) -> PcaCodec:
     """Fits to sampled rows in random order. Call it on one BLAS thread for repeatable results."""
-    width = sample.shape[1]
     rows = _finite_rows(sample, extremes)
     low, high = _input_range(rows, extremes)
     centre = as_float32((low.astype(np.float64) + high) / 2)
     reach = float(np.maximum(high - centre, centre - low).max())
     scale = 2.0 ** min(_VALUE_BITS - int(np.frexp(reach)[1]), 126)
-    grid = _on_grid(rows, low, high, centre, scale)
-    mean = grid.mean(axis=0)
-    grid -= mean
-    # Constant features stay out of the rotation, so that they decode exactly.
-    varied = np.flatnonzero(low < high)
-    if len(varied) < width:
-        grid = grid[:, varied]
-    axes, expected = _principal_axes(grid)
-    levels, errors = _component_quantizers(as_float32(grid @ axes), expected)
-    del grid
-    # Components of nothing soak up any bits that the real ones cannot take.
-    spare = ((0, width - len(varied)), (0, 0))
-    code_bits = allocate_bits(np.pad(errors, spare), width * bits)
-    kept = np.argsort(-code_bits, kind="stable")[: np.count_nonzero(code_bits)]
-    basis = np.zeros((len(kept), width), np.float32)
-    thresholds = np.full((len(kept), 2 ** code_bits.max() - 1), np.inf, np.float32)
-    decoded = np.zeros((len(kept), 2 ** code_bits.max()))
-    for place, component in enumerate(kept.tolist()):
-        if component < len(varied):
-            own = levels[code_bits[component]][component]
-            basis[place, varied] = axes[:, component]
-            shift = axes[:, component] @ mean[varied]
-            thresholds[place, : len(own) - 1] = (own[:-1] + own[1:]) / 2 + shift
-            decoded[place, : len(own)] = own / scale
+    grid = _Grid(low, high, centre, scale)
+    fitted = Components.fit(grid.round(rows), np.flatnonzero(low < high), bits)
+    shrink, basis_bits = _precision(fitted, grid.largest_sum(fitted.basis))
+    basis = np.rint(fitted.basis * 2.0**basis_bits) / 2.0**basis_bits
+    between = (fitted.levels[:, :-1] + fitted.levels[:, 1:]) / 2 + (basis @ fitted.mean)[:, None]
     return PcaCodec(
         bits=bits,
-        width=width,
+        width=sample.shape[1],
         low=low,
         high=high,
         centre=centre,
-        scale=scale,
-        basis=basis,
-        code_bits=code_bits[kept].astype(np.uint8),
-        thresholds=thresholds,
-        levels=as_float32(decoded.clip(-FLOAT32_MAX, FLOAT32_MAX)),
-        offset=as_float32(centre + mean / scale),
+        scale=scale / shrink,
+        basis=as_float32(basis),
+        basis_bits=basis_bits,
+        code_bits=fitted.code_bits,
+        thresholds=as_float32(np.where(np.isnan(between), np.inf, between / shrink)),
+        levels=as_float32(np.nan_to_num(fitted.levels / scale).clip(-FLOAT32_MAX, FLOAT32_MAX)),
+        offset=as_float32(centre + fitted.mean / scale),
     )
 
 
-def _on_grid(rows: Floats, low: Floats, high: Floats, centre: Floats, scale: float) -> Doubles:
-    grid = np.maximum(rows, low)
-    np.minimum(grid, high, out=grid)
-    grid -= centre
-    grid *= np.float32(scale)
-    return np.asarray(np.rint(grid, out=grid), np.float64)
+def _precision(fitted: Components, largest_sum: float) -> tuple[float, int]:
+    """Returns how much coarser the grid may be, and the bits of the basis.
+
+    A rotation that is exact in float32 is twice as fast, and is taken if it adds little error.
+    """
+    width = len(fitted.mean)
+    options = []
+    for basis_bits in range(8, 17):
+        excess = 1.05 * largest_sum * 2.0**basis_bits / _FLOAT32_INTEGERS
+        shrink = 2.0 ** max(math.frexp(excess)[1], 0)
+        noise = width * (shrink**2 + 2 * fitted.variance / 4.0**basis_bits) / 12
+        options.append((noise, shrink, basis_bits))
+    noise, shrink, basis_bits = min(options)
+    return (shrink, basis_bits) if noise < _HARMLESS_NOISE * fitted.error else (1.0, _BASIS_BITS)
 
 
 def _finite_rows(sample: Floats, extremes: tuple[Floats, Floats]) -> Floats:
@@ -140,51 +162,3 @@ def _input_range(rows: Floats, extremes: tuple[Floats, Floats]) -> tuple[Floats,
     margin = (high - low) * 2 / np.sqrt(len(rows))
     ends = np.stack([low - margin, high + margin]).clip(-FLOAT32_MAX, FLOAT32_MAX)
     return as_float32(ends[0]), as_float32(ends[1])
-
-
-def _principal_axes(centred: Doubles) -> tuple[Doubles, Doubles]:
-    """Returns the axes as columns, and the variance that new rows should have along each."""
-    rows, width = centred.shape
-    scatter = centred.T @ centred
-    sums, axes = np.linalg.eigh(scatter)
-    variances = np.maximum(sums, 0) / rows
-    if 2 < rows < _AMPLE_ROWS_PER_DIMENSION * width:
-        # Axes from most of the rows show how much of the other rows the k-th axis catches.
-        held = centred[: -(-rows // 5)]
-        scatter -= held.T @ held
-        caught = np.square(held @ np.linalg.eigh(scatter)[1]).mean(axis=0)
-        variances = np.maximum(variances, _increasing(caught))
-    axes *= 2.0**_BASIS_BITS
-    return np.rint(axes, out=axes) / 2.0**_BASIS_BITS, variances
-
-
-def _increasing(noisy: Doubles) -> Doubles:
-    """Returns the nearest sequence that never falls, by pooling neighbours that do."""
-    sums: list[float] = []
-    counts: list[int] = []
-    for total in noisy.tolist():
-        count = 1
-        while sums and sums[-1] * count > total * counts[-1]:
-            total, count = total + sums.pop(), count + counts.pop()
-        sums.append(total)
-        counts.append(count)
-    return np.repeat(np.divide(sums, counts), counts)
-
-
-def _component_quantizers(components: Floats, variances: Doubles) -> tuple[list[Doubles], Doubles]:
-    """Returns `levels[bits][component]` and `errors[component, bits]`."""
-    bell_levels, bell_errors = bell_quantizers()
-    levels = [np.sqrt(variances)[:, None] * own for own in bell_levels]
-    errors = variances[:, None] * bell_errors
-    if len(components) < _ROWS_TO_LEARN_SHAPE or not len(variances):
-        return levels, errors
-    for features, part in OrderedSample.of(components).parts():
-        # The sample shows a component's shape only if it shows most of its variance.
-        seen = part.variances()
-        shown = seen > variances[features] / 2
-        stretch = variances[features][shown, None] / seen[shown, None]
-        fitted_levels, fitted_errors = fit_quantizers(part)
-        errors[features][shown] = fitted_errors[shown] * stretch
-        for bits in range(1, MOST_BITS + 1):
-            levels[bits][features][shown] = fitted_levels[bits][shown] * np.sqrt(stretch)
-    return levels, errors

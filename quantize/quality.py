@@ -7,14 +7,25 @@ import numpy as np
 import pyarrow as pa
 
 from ..schemas.quality import FeatureQuality
-from .arrays import Array, Bools, Counts, Floats, Keys, as_float32, is_column_major, repeated, tiles
+from .arrays import (
+    Array,
+    Bools,
+    Counts,
+    Floats,
+    Keys,
+    as_float32,
+    is_column_major,
+    quick_arithmetic,
+    repeated,
+    tiles,
+)
 from .feature import FittedFeature
 from .sample import StratifiedSample, key_limit
 from .scorecard import summarize_splits
 from .tally import MISSING, SATURATED, Tally, stratum_ids
 from .values import Origin, Values, read_values
 
-_SAMPLE_VALUES = 1 << 21
+_SAMPLE_VALUES = 1 << 20
 _MOST_SAMPLE_VALUES = 1 << 23
 _MOST_SAMPLE_ROWS = 1 << 17
 _ROWS_PER_STRATUM = 16
@@ -68,7 +79,8 @@ class QualityMeter:
         packed = self.feature.pack_values(values, origin)
         if batch.num_rows:
             strata = stratum_ids(split, source)
-            saturated = _outside(values, *self.feature.codec.bounds())
+            with quick_arithmetic():
+                saturated = _outside(values, *self.feature.codec.bounds())
             self.measurements.tally.add(strata, values, saturated)
             limits = None if self._key_limits is None else self._key_limits[split, source]
             self._sample(values, strata, row_keys, limits)

@@ -18,6 +18,7 @@ class QuantileCodec(Codec):
     """A value's code is the number of its feature's thresholds that are below it."""
 
     scheme = "quantile"
+    _least_block_rows = 2000
     thresholds: Floats
     levels: Floats
     # The extremes of the train split.

@@ -114,8 +114,9 @@ class GroupStatistics:
         values = read_values(self.group, batch, origin)
         self.rows += batch.num_rows
         if not self.value_types:
-            types = (batch.schema.field(column).type for column in self.group.columns)
-            self.value_types = [column_layout(kind)[1] for kind in types]
+            types = batch.select(self.group.columns).schema.types
+            leaves = {kind: column_layout(kind)[1] for kind in set(types)}
+            self.value_types = [leaves[kind] for kind in types]
         if values.shape is None:
             self._add_shapeless(batch, values, origin)
             return

@@ -14,7 +14,7 @@ _SOURCE_BITS = 32
 
 def stratum_ids(split: Array, source: Array) -> Counts:
     """Numbers each pair of a split and a source, in that order."""
-    return np.asarray(split, np.int64) << _SOURCE_BITS | source
+    return np.asarray(split.astype(np.int64) << _SOURCE_BITS | source)
 
 
 def split_and_source(strata: Counts) -> tuple[Counts, Counts]:

@@ -11,8 +11,9 @@ from .ordered import OrderedSample
 
 # The shares of values that the first candidate ranges leave out at an end.
 _TAILS = np.array([0, 0.0003, 0.002, 0.01, 0.04, 0.1, 0.22])
-_MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1), (-1, 1), (1, -1)])
-_MOVE_SIZES = 0.16 * 0.6 ** np.arange(8)
+_SCAN = np.linspace(0, 1, 10, endpoint=False)
+_MOVES = np.array([(-1, 0), (1, 0), (0, -1), (0, 1), (-1, 1), (1, -1), (0.2, 0.2), (-0.2, -0.2)])
+_MOVE_SIZES = 0.12 * 0.55 ** np.arange(7)
 _REGRESSIONS = 3
 
 
@@ -99,6 +100,9 @@ class _RangeSearch:
         self._try(lows[:, 1:], highs[:, 1:])
         self._try(lows[:, :1], highs[:, 1:])
         self._try(lows[:, 1:], highs[:, :1])
+        # Rare large values make many local minima, so scan each end before refining.
+        self._try(self._best[:, :1], highs[:, :1] + (highs[:, 3:4] - highs[:, :1]) * _SCAN)
+        self._try(lows[:, :1] + (lows[:, 3:4] - lows[:, :1]) * _SCAN, self._best[:, 1:])
         for size in _MOVE_SIZES:
             moves = size * np.diff(self._best)[:, :, None] * _MOVES
             moved = self._best[:, None] + moves

@@ -54,7 +54,7 @@ def read_values(group: FeatureGroup, batch: pa.RecordBatch, origin: Origin) -> V
     else:
         matrix, shape = _read_rows(group, batch.column(group.columns[0]), origin)
     missing = find_missing(matrix)
-    if missing is None or not (absent := missing.all(axis=1)).any():
+    if missing is None or not (absent := np.asarray(missing.all(axis=1))).any():
         return Values(matrix, shape, missing, None)
     owners = np.flatnonzero(~absent)
     matrix = matrix[owners]
@@ -63,16 +63,16 @@ def read_values(group: FeatureGroup, batch: pa.RecordBatch, origin: Origin) -> V
 
 def first_empty_list(column: pa.Array) -> int | None:
     """Returns the first row that holds a list of no values."""
-    empty = np.flatnonzero(_lengths(column) == 0) if is_list(column.type) else ()
-    return int(empty[0]) if len(empty) else None
+    empty = _lengths(column) == 0
+    return int(empty.argmax()) if empty.any() else None
 
 
 def _read_scalars(group: FeatureGroup, batch: pa.RecordBatch, origin: Origin) -> Array:
     selected = batch.select(group.columns)
-    types = set(selected.schema.types)
-    if types in ({pa.float32()}, {pa.float64()}) and batch.num_rows:
+    types = selected.schema.types
+    if batch.num_rows and {kind.id for kind in types} in ({pa.float32().id}, {pa.float64().id}):
         return np.asarray(selected.to_tensor(null_to_nan=True, row_major=False).to_numpy())
-    dtype = np.result_type(*(float_type(column_layout(kind)[1]) for kind in types))
+    dtype = np.result_type(*(float_type(column_layout(kind)[1]) for kind in set(types)))
     matrix = np.empty((batch.num_rows, len(group.columns)), dtype, order="F")
     for feature, (name, column) in enumerate(zip(group.columns, selected.columns, strict=True)):
         matrix[:, feature] = _dense(column, 1, name, origin)[:, 0]
@@ -92,8 +92,6 @@ def _read_rows(
     group: FeatureGroup, column: pa.Array, origin: Origin
 ) -> tuple[Array, tuple[int, ...] | None]:
     shape = group.shape
-    if pa.types.is_null(column.type):
-        return np.full((len(column), math.prod(shape or ())), np.nan, np.float32), shape
     if shape is None:
         lengths = _lengths(column)
         if not (lengths > 0).any():

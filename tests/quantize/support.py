@@ -1,5 +1,7 @@
 """Fits and packs without a pipeline."""
 
+import pickle
+
 import numpy as np
 import pyarrow as pa
 
@@ -40,6 +42,19 @@ def fit(batch, **spec):
     statistics = GroupStatistics(group_of(batch, **spec), batch.num_rows)
     statistics.add(batch, row_keys(batch.num_rows), origin)
     return fit_feature(statistics)
+
+
+def gathered(create, add, rows, seed):
+    """Deals random slices of rows to workers, and merges them in a random order, as Beam might."""
+    random = np.random.default_rng(seed)
+    cuts = np.sort([0, *random.integers(0, rows, 2 + 6 * seed), rows])
+    workers = [create() for _ in range(1 + 2 * seed)]
+    for at in random.permutation(len(cuts) - 1):
+        add(workers[random.integers(len(workers))], slice(cuts[at], cuts[at + 1]))
+    merged = create()
+    for worker in workers:
+        merged.merge(pickle.loads(pickle.dumps(worker)))
+    return merged
 
 
 def round_trip(feature, batch):

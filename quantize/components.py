@@ -1,0 +1,101 @@
+"""Principal components of a sample, each with its share of the bits and its levels."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from .arrays import Bytes, Counts, Doubles, Floats, slices
+from .lloyd import MOST_BITS, allocate_bits, bell_quantizers, fit_quantizers
+from .ordered import OrderedSample
+
+# With fewer sampled rows than this for each dimension, components flatter the rows they came from.
+_AMPLE_ROWS_PER_DIMENSION = 16
+_ROWS_TO_LEARN_SHAPE = 1000
+
+
+@dataclass(frozen=True)
+class Components:
+    """The components that got any bits, longest code first."""
+
+    mean: Doubles
+    # `[components, width]`.
+    basis: Doubles
+    code_bits: Bytes
+    # `[components, most levels]`, measured from the mean and padded with NaN.
+    levels: Doubles
+    # A row's expected variance and squared error, summed over its values.
+    variance: float
+    error: float
+
+    @classmethod
+    def fit(cls, rows: Floats, varied: Counts, bits: int) -> Self:
+        """Only the `varied` features are rotated, so that constant ones decode exactly."""
+        width = rows.shape[1]
+        mean = rows.mean(axis=0, dtype=np.float64)
+        rows = rows if len(varied) == width else rows[:, varied]
+        axes, variances = _principal_axes(rows - mean[varied])
+        projected = np.empty(rows.shape, np.float32)
+        for part in slices(len(rows), 1024):
+            projected[part] = (rows[part] - mean[varied]) @ axes
+        choices, errors = _component_quantizers(projected, variances)
+        # Components of nothing soak up any bits that the real ones cannot take.
+        errors = np.pad(errors, ((0, width - len(varied)), (0, 0)))
+        code_bits = allocate_bits(errors, width * bits)
+        kept = np.argsort(-code_bits, kind="stable")[: np.count_nonzero(code_bits)]
+        basis = np.zeros((len(kept), width))
+        levels = np.full((len(kept), 2 ** code_bits.max()), np.nan)
+        for place, component in enumerate(kept.tolist()):
+            if component < len(varied):
+                own = choices[code_bits[component]][component]
+                basis[place, varied], levels[place, : len(own)] = axes[:, component], own
+        error = float(errors[np.arange(width), code_bits].sum())
+        lengths = code_bits[kept].astype(np.uint8)
+        return cls(mean, basis, lengths, levels, float(variances.sum()), error)
+
+
+def _principal_axes(centred: Doubles) -> tuple[Doubles, Doubles]:
+    """Returns the axes as columns, and the variance that new rows should have along each."""
+    rows, width = centred.shape
+    scatter = centred.T @ centred
+    sums, axes = np.linalg.eigh(scatter)
+    variances = np.maximum(sums, 0) / rows
+    if 2 < rows < _AMPLE_ROWS_PER_DIMENSION * width:
+        # Axes from most of the rows show how much of the other rows the k-th axis catches.
+        held = centred[: -(-rows // 5)]
+        scatter -= held.T @ held
+        caught = np.square(held @ np.linalg.eigh(scatter)[1]).mean(axis=0)
+        variances = np.maximum(variances, _increasing(caught))
+    return axes, variances
+
+
+def _increasing(noisy: Doubles) -> Doubles:
+    """Returns the nearest sequence that never falls, by pooling neighbours that do."""
+    sums: list[float] = []
+    counts: list[int] = []
+    for total in noisy.tolist():
+        count = 1
+        while sums and sums[-1] * count > total * counts[-1]:
+            total, count = total + sums.pop(), count + counts.pop()
+        sums.append(total)
+        counts.append(count)
+    return np.repeat(np.divide(sums, counts), counts)
+
+
+def _component_quantizers(components: Floats, variances: Doubles) -> tuple[list[Doubles], Doubles]:
+    """Returns `levels[bits][component]` and `errors[component, bits]`."""
+    bell_levels, bell_errors = bell_quantizers()
+    levels = [np.sqrt(variances)[:, None] * own for own in bell_levels]
+    errors = variances[:, None] * bell_errors
+    if len(components) < _ROWS_TO_LEARN_SHAPE or not len(variances):
+        return levels, errors
+    for features, part in OrderedSample.of(components).parts():
+        # The sample shows a component's shape only if it shows most of its variance.
+        seen = part.variances()
+        shown = seen > variances[features] / 2
+        stretch = variances[features][shown, None] / seen[shown, None]
+        fitted_levels, fitted_errors = fit_quantizers(part)
+        errors[features][shown] = fitted_errors[shown] * stretch
+        for bits in range(1, MOST_BITS + 1):
+            levels[bits][features][shown] = fitted_levels[bits][shown] * np.sqrt(stretch)
+    return levels, errors
