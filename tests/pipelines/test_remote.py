@@ -1,6 +1,7 @@
 import base64
 import csv
 import hashlib
+import re
 import subprocess
 import sys
 import zipfile
@@ -128,3 +129,9 @@ def test_an_extra_that_the_launcher_lacks_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(worker_wheel._ALSO_PINNED, "tft", ("not-installed",))
     with pytest.raises(JobError, match=r"not installed; install packmix\[tft\]"):
         worker_wheel.write_worker_wheel(tmp_path, ["tft"])
+
+
+def test_the_worker_image_starts_from_the_locked_beam():
+    dockerfile = (ROOT / "docker/Dockerfile").read_text()
+    (version,) = re.findall(r"^ARG BEAM_VERSION=(.*)", dockerfile, re.MULTILINE)
+    assert f"apache-beam=={version}" in (ROOT / "requirements/lock.txt").read_text().split()

@@ -1,0 +1,117 @@
+"""A folder imports only from the layers below its own, and heavy libraries only where needed."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# From the top down. Folders on one line do not import each other.
+LAYERS = [
+    {"api"},
+    {"pipelines"},
+    {"transforms"},
+    {"loaders"},
+    {"planning"},
+    {"quantize", "mixing", "sources"},
+    {"storage"},
+    {"schemas"},
+]
+DEPTH = {folder: depth for depth, layer in enumerate(LAYERS) for folder in layer}
+TFT = {"tensorflow_transform", "tfx_bsl"}
+FRAMEWORKS = {"tensorflow", "torch", "torchdata", "jax", "flax", "clu"}
+# The folders that may name each library.
+HOMES = {
+    "apache_beam": {"pipelines", "transforms"},
+    "tensorflow_transform": {"pipelines", "transforms"},
+    **dict.fromkeys(FRAMEWORKS, frozenset({"loaders"})),
+    "tensorflow": {"loaders", "pipelines", "transforms"},
+}
+
+
+def imported_names(source, folder):
+    """Yields the absolute name of everything that a module imports, even inside functions."""
+    package = ["packmix"] if folder == "api" else ["packmix", folder]
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) - node.level + 1] if node.level else []
+            module = [*start, *([node.module] if node.module else [])]
+            yield from (".".join([*module, alias.name]) for alias in node.names)
+
+
+def forbidden_imports(source, folder):
+    forbidden = []
+    for name in imported_names(source, folder):
+        library, _, rest = name.partition(".")
+        if library == "packmix":
+            target = rest.partition(".")[0]
+            target = target if target in DEPTH else "api"
+            allowed = target == folder or DEPTH[target] > DEPTH[folder]
+        else:
+            # A bare folder name would import in a checkout, and nowhere else.
+            is_project = library in {*DEPTH, "tests", "benchmarks", "examples"}
+            allowed = not is_project and folder in HOMES.get(library, DEPTH)
+        if not allowed:
+            forbidden.append(name)
+    return forbidden
+
+
+def libraries_loaded_by(statements):
+    code = f"{statements}\nimport json, sys; print(json.dumps(list(sys.modules)))"
+    result = subprocess.run([sys.executable, "-I", "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return {name.partition(".")[0] for name in json.loads(result.stdout)}
+
+
+def test_every_source_folder_has_a_layer():
+    packages = {init.parent.name for init in ROOT.glob("*/__init__.py")}
+    assert packages - {"tests", "benchmarks", "examples"} == set(DEPTH)
+
+
+@pytest.mark.parametrize("folder", sorted(DEPTH))
+def test_a_folder_imports_only_what_its_layer_may(folder):
+    found = {
+        path.name: forbidden
+        for path in (ROOT / folder).glob("*.py")
+        if (forbidden := forbidden_imports(path.read_text(encoding="utf-8"), folder))
+    }
+    assert found == {}
+
+
+@pytest.mark.parametrize(
+    ("folder", "source", "forbidden"),
+    [
+        ("storage", "from ..schemas.errors import JobError\nfrom . import files", []),
+        ("storage", "from ..loaders import dataset", ["packmix.loaders.dataset"]),
+        ("mixing", "def f():\n    from .. import quantize", ["packmix.quantize"]),
+        ("schemas", "import packmix", ["packmix"]),
+        ("loaders", "import apache_beam.io, torch", ["apache_beam.io"]),
+        ("quantize", "from jax import numpy", ["jax.numpy"]),
+        ("planning", "import schemas.job", ["schemas.job"]),
+    ],
+)
+def test_the_check_tells_allowed_imports_from_forbidden_ones(folder, source, forbidden):
+    assert forbidden_imports(source, folder) == forbidden
+
+
+def test_importing_packmix_loads_no_library():
+    assert not libraries_loaded_by("import packmix") & {"numpy", "pyarrow", "pydantic", *HOMES}
+
+
+def test_reading_a_dataset_needs_neither_beam_nor_a_framework():
+    assert not libraries_loaded_by("import packmix; packmix.open") & {*HOMES, *TFT}
+
+
+def test_building_and_the_public_transforms_load_no_framework():
+    loaded = libraries_loaded_by(
+        "import packmix, packmix.pipelines.cli, packmix.transforms as transforms\n"
+        "packmix.build\n"
+        "[getattr(transforms, name) for name in transforms.__all__]"
+    )
+    assert "apache_beam" in loaded
+    assert not loaded & (FRAMEWORKS | TFT)
