@@ -91,7 +91,7 @@ def parse_fn(
             if name in varying:
                 entries[name + LENGTH_SUFFIX] = tf.cast(entries[name].row_lengths(), tf.int32)
                 if not applies(ragged, name):
-                    entries[name] = entries[name].to_tensor()
+                    entries[name] = _padded(entries, name, fills.get(name))
             if taken := entries.keys() & batch.keys():
                 raise JobError(f"two columns both give {min(taken)!r}; leave one out of `columns`")
             batch |= entries
@@ -101,6 +101,14 @@ def parse_fn(
         return batch
 
     return tf.autograph.experimental.do_not_convert(parse)  # type: ignore[no-any-return]
+
+
+def _padded(entries: Mapping[str, Any], name: str, fill: Any) -> Any:
+    padded, valid = entries[name].to_tensor(), entries.get(name + VALID_SUFFIX)
+    if valid is None or padded.dtype != tf.float32:
+        return padded
+    is_present = tf.reshape(valid, [-1] + [1] * (padded.shape.rank - 1))
+    return tf.where(is_present, padded, np.nan if fill is None else float(fill))
 
 
 def _check_format(dataset: "Dataset") -> None:
@@ -168,6 +176,7 @@ def _carried(dataset: "Dataset", field: pa.Field, fill: Any) -> Finish:
     shape, facts = layout.fixed_sizes, _facts(dataset, field.name)
     has_nulls = facts.null_rows and layout.is_fixed
     is_bytes = value_kind(layout.leaf) == "bytes"
+    null: Any
     if is_bytes:
         if not isinstance(fill, str | bytes | None):
             raise JobError(f"fill_nulls[{name!r}] is {fill!r}; give that column text or bytes")

@@ -3,14 +3,15 @@
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from ..schemas.errors import JobError
 from ..schemas.job import Job
+from ..storage.examples import unfit_for_features
 from ..storage.location import Location
 from ..storage.transform_fn import SavedTransformFn
 from .user_function import UserFunction
@@ -40,8 +41,28 @@ class Preprocessing:
 
     signature: "Signature"
     schema: pa.Schema
-    input_columns: tuple[str, ...]
     origin: Callable[..., Any] | SavedTransformFn
+
+    @property
+    def analyzed_columns(self) -> tuple[str, ...]:
+        """The input columns that `prepare` needs."""
+        return tuple(self.signature.analyzed)
+
+    @property
+    def applied_columns(self) -> tuple[str, ...]:
+        """The input columns that `apply` needs."""
+        computed = set(self.signature.outputs.names)
+        copied = [name for name in self.schema.names if name not in computed]
+        fed = self.signature.fed if len(copied) < len(self.schema) else ()
+        return tuple(dict.fromkeys([*copied, *fed]))
+
+    @property
+    def input_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.applied_columns + self.analyzed_columns))
+
+    def select(self, names: Iterable[str]) -> "Preprocessing":
+        """Narrows what `apply` gives, and so what must be read. The transform_fn stays whole."""
+        return replace(self, schema=pa.schema(map(self.schema.field, names)))
 
     def prepare(self, folder: Location, run: RunOnTrain) -> None:
         """Leaves the transform_fn, and nothing else, in `folder`."""
@@ -64,8 +85,8 @@ def load_preprocessing(
 ) -> Preprocessing | None:
     """Loads the job's preprocessing, or returns None if it has none.
 
-    A `transform_fn` takes the place of a `preprocessing_fn`. The input columns in `keep` are
-    carried through, unless the function has an output of the same name.
+    A `transform_fn` takes the place of a `preprocessing_fn`. The input columns in `keep`, and those
+    that cannot be tensors, are carried through unless the function has an output of that name.
     """
     if not (job.transform_fn or job.preprocessing_fn):
         return None
@@ -82,7 +103,8 @@ def load_preprocessing(
         declared = getattr(module, "FEATURE_SPEC", {})
         signature = tft_signature.trace_signature(origin, input_schema, declared)
 
-    wanted = {*signature.unchanged, *keep} - set(signature.outputs.names)
+    unseen = [field.name for field in input_schema if unfit_for_features(field.type)]
+    wanted = {*signature.unchanged, *keep, *unseen} - set(signature.outputs.names)
     carried = [field for field in input_schema if field.name in wanted]
     # Globs expand in schema order, so outputs that replace a column take its place.
     position = {name: index for index, name in enumerate(input_schema.names)}
@@ -90,9 +112,7 @@ def load_preprocessing(
         [*carried, *signature.outputs],
         key=lambda field: (position.get(field.name, len(position)), field.name),
     )
-    read = wanted | {*signature.analyzed, *signature.fed}
-    input_columns = tuple(name for name in input_schema.names if name in read)
-    return Preprocessing(signature, pa.schema(fields), input_columns, origin)
+    return Preprocessing(signature, pa.schema(fields), origin)
 
 
 def _require_tft() -> str:

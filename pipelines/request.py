@@ -83,6 +83,7 @@ def prepare(request: Request, count_parts: CountParts = count_here) -> Prepared:
     reused = _reused_codecs(request)
     preprocessing = load_preprocessing(job, scan.schema, _kept_columns(job, scan, classifier))
     columns = choose_columns(job, preprocessing.schema if preprocessing else scan.schema, reused)
+    preprocessing = preprocessing and preprocessing.select(columns.schema.names)
     read_columns = preprocessing.input_columns if preprocessing else columns.schema.names
     scan.check_columns(read_columns)
     if job.shards.format == "tfrecord":

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
-import pyarrow as pa
 
 from ..planning.census import Count, PartCounter, count_here
 from ..planning.classify import Cell
 from ..planning.parts import Part
 from ..planning.stored_codecs import Codecs, codec_path, read_codecs, write_codecs
 from ..quantize.feature import FittedFeature
-from ..schemas.columns import RESERVED_PREFIX
 from ..storage.location import Location
 from ..storage.publish import Attempt
 from ..transforms.activity import Activity, activity_of
@@ -25,6 +23,7 @@ from ..transforms.read import ReadBatches
 from ..transforms.spread import Spread
 from ..transforms.write import WriteShards
 from .draft import transform_fn_folder
+from .preprocessing import Preprocessing
 from .progress import Progress
 from .request import Prepared
 from .runner import Runner
@@ -50,11 +49,13 @@ class Stages:
                 return count_here(counter, parts)
         file = self._folder / _COUNTS_FILE
 
+        def count(numbered: tuple[int, Part]) -> list[str]:
+            return [json.dumps([numbered[0], counter(numbered[1])])]
+
         def add_steps(pipeline: beam.Pipeline) -> None:
             _ = (
                 pipeline
-                | Spread(list(enumerate(parts)))
-                | "Count" >> beam.Map(lambda part: json.dumps([part[0], counter(part[1])]))
+                | "Count" >> Spread(list(enumerate(parts)), count, str)
                 | beam.combiners.ToList()
                 | "Save" >> beam.Map(lambda lines: file.write("\n".join(lines).encode()))
             )
@@ -69,24 +70,28 @@ class Stages:
 
     def analyze(self, prepared: Prepared) -> None:
         """Leaves the job's transform_fn in the build, if it has one."""
-        plan = prepared.plan
+        plan, preprocessing = prepared.plan, prepared.preprocessing
+        if preprocessing is None:
+            return
 
         def run(add_steps: Callable[[Any], None]) -> None:
             def read_and_analyze(pipeline: beam.Pipeline) -> None:
-                add_steps(pipeline | ReadBatches(plan, train_only=True))
+                columns = preprocessing.analyzed_columns
+                add_steps(pipeline | ReadBatches(plan, train_only=True, columns=columns))
 
             self._run("analyze", "Analyzing", plan.train_rows_read, read_and_analyze)
 
-        if prepared.preprocessing:
-            prepared.preprocessing.prepare(transform_fn_folder(self.attempt), run)
+        preprocessing.prepare(transform_fn_folder(self.attempt), run)
 
     def fit(self, prepared: Prepared) -> Codecs:
         plan, output, prefix = prepared.plan, self.attempt.output, self.attempt.prefix
 
         def add_steps(pipeline: beam.Pipeline) -> None:
-            columns = None if prepared.preprocessing else plan.columns.packed
+            columns = plan.columns.packed
+            if preprocessing := prepared.preprocessing and prepared.preprocessing.select(columns):
+                columns = preprocessing.applied_columns
             batches = pipeline | ReadBatches(plan, train_only=True, columns=columns)
-            codecs = self._preprocessed(batches, prepared) | FitCodecs(plan)
+            codecs = self._preprocessed(batches, preprocessing) | FitCodecs(plan)
             _ = codecs | "Save" >> beam.Map(_save_codecs, output, prefix, activity_of(pipeline))
 
         self._run("fit", "Fitting codecs", plan.train_rows_read, add_steps)
@@ -107,7 +112,7 @@ class Stages:
                 files = {name: feature.codec for name, feature in features.items()}
                 load = beam.Map(lambda _: read_codecs(output, files))
                 codecs = pipeline | beam.Impulse() | "LoadCodecs" >> load
-            batches = self._preprocessed(pipeline | ReadBatches(plan), prepared)
+            batches = self._preprocessed(pipeline | ReadBatches(plan), prepared.preprocessing)
             if plan.job.key:
                 _ = batches | CheckKeys(plan.job.key, rows)
             packed, quality = batches | PackFeatures(codecs, plan)
@@ -116,11 +121,10 @@ class Stages:
 
         self._run("pack", "Packing and mixing", rows + int(plan.rows_written.sum()), add_steps)
 
-    def _preprocessed(self, batches: Any, prepared: Prepared) -> Any:
-        if prepared.preprocessing is None:
+    def _preprocessed(self, batches: Any, preprocessing: Preprocessing | None) -> Any:
+        if preprocessing is None:
             return batches
-        transformed = batches | prepared.preprocessing.apply(transform_fn_folder(self.attempt))
-        return transformed | beam.Map(_select, frozenset(prepared.plan.columns.schema.names))
+        return batches | preprocessing.apply(transform_fn_folder(self.attempt))
 
     def _run(self, name: str, title: str, rows: int, add_steps: Callable[[Any], None]) -> None:
         """Runs a pipeline that will read and write `rows` rows in all."""
@@ -131,8 +135,3 @@ class Stages:
 def _save_codecs(codecs: Any, output: Location, prefix: str, activity: Activity) -> None:
     with activity.writing():
         write_codecs(output, prefix, codecs)
-
-
-def _select(batch: pa.RecordBatch, wanted: frozenset[str]) -> pa.RecordBatch:
-    names = batch.schema.names
-    return batch.select([n for n in names if n in wanted or n.startswith(RESERVED_PREFIX)])

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import apache_beam as beam
@@ -31,7 +32,9 @@ class ApplyTransformFn(beam.PTransform):
 
     def __init__(self, folder: Location, signature: Signature, schema: pa.Schema):
         super().__init__()
-        self._apply = _Apply(folder, signature, schema)
+        wanted = set(schema.names)
+        outputs = pa.schema(field for field in signature.outputs if field.name in wanted)
+        self._apply = _Apply(folder, replace(signature, outputs=outputs), schema)
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         return batches | beam.ParDo(self._apply).with_output_types(pa.RecordBatch)
