@@ -65,7 +65,8 @@ class Order:
         places = np.arange(len(sources), dtype=np.uint64)
         by_source = sources.astype(np.uint64) << (64 - source_bits) | places
         noise = combine(named_key("rows", self.seed, epoch, group), places)
-        noise = noise >> (source_bits + place_bits) << place_bits
+        noise >>= source_bits + place_bits
+        noise <<= place_bits
         mask = (1 << place_bits) - 1
         arranged = np.empty(len(sources), np.intp)
         arranged[np.sort(by_source) & mask] = np.sort(by_source | noise) & mask

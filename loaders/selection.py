@@ -13,6 +13,7 @@ from ..schemas.columns import SOURCE
 from ..schemas.errors import JobError, suggest
 from ..schemas.metadata import Metadata, SplitInfo
 from .reader import SplitReader
+from .values import primitive, whole
 
 # A split, `<split>_<corpus>`, or `(split, corpus)`.
 Selector = str | tuple[str, str]
@@ -40,15 +41,16 @@ class CorpusColumn:
 
     def encode(self, table: pa.Table) -> tuple[Sequence[str | None], npt.NDArray[np.integer]]:
         """Returns some corpus names, and each row's index in them."""
-        column = table[self.column].combine_chunks()
+        column = whole(table[self.column])
         if self.of_sources is not None:
-            return self.of_sources, column.to_numpy()
+            return self.of_sources, primitive(column)
         coded = pc.dictionary_encode(column.cast(pa.string()), null_encoding="encode")
-        return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        return coded.dictionary.to_pylist(), primitive(coded.indices)
 
     def matches(self, table: pa.Table, corpus: str) -> npt.NDArray[np.bool_]:
         names, indices = self.encode(table)
-        return np.asarray(np.array(names, object) == corpus)[indices]
+        is_wanted: npt.NDArray[np.bool_] = np.array(names, object) == corpus
+        return is_wanted[indices]
 
     def totals(self, split: SplitInfo, open_split: Callable[[], SplitReader]) -> Counter[str]:
         """Returns the rows of each corpus that has any in a split."""
@@ -80,7 +82,7 @@ class CorpusReader:
     def index(cls, split: SplitReader, column: CorpusColumn, corpus: str) -> "CorpusReader":
         """Reads the corpus column once, since ranks must agree on the count before they start."""
         tables = split.scan([column.column])
-        counts = [np.count_nonzero(column.matches(table, corpus)) for table in tables]
+        counts = [int(column.matches(table, corpus).sum()) for table in tables]
         return cls(split, column, corpus, np.cumsum([0, *counts], dtype=np.int64))
 
     def fresh(self) -> "CorpusReader":

@@ -18,7 +18,7 @@ from .options import Batch, Schedule, Transform
 from .order import Cursor, Order, Segment
 from .reader import REMOTE_READS, SplitReader
 from .selection import CorpusReader
-from .values import whole
+from .values import primitive, whole
 
 _MOST_STEPS_AHEAD = 1024
 
@@ -229,5 +229,5 @@ class _Blocks:
         ]
         if not is_shuffled:
             return block
-        arranged = order.arrange(epoch, group, whole(table[SOURCE]).to_numpy())
+        arranged = order.arrange(epoch, group, primitive(whole(table[SOURCE])))
         return [loaded[arranged] for loaded in block]

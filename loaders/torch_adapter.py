@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -77,7 +77,7 @@ class TorchDataset(Sized, IterableDataset[Any]):
             passes = (stream.schedule.start_step - 1) // per_pass
             first_epoch = passes * (stream.schedule.epochs or 1)
         # Persistent workers keep their copy of the dataset, so they see `set_epoch` through this.
-        self._first_epoch = _shared(first_epoch)
+        self._first_epoch = _shared(torch.tensor([first_epoch]))
 
     def set_epoch(self, epoch: int) -> None:
         """Makes later passes start at this epoch, which has its own order."""
@@ -186,7 +186,7 @@ class _Runs(IterableDataset[Any]):
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         # The pass's first epoch, first step and lanes.
-        self.start = _shared(0, 0, 1)
+        self.start = _shared(torch.tensor([0, 0, 1]))
 
     def __iter__(self) -> Iterator[Any]:
         first_epoch, step, lanes = self.start.tolist()
@@ -251,7 +251,7 @@ def _pack(batches: list[Any]) -> _Run:
         return placed[-1][0]
 
     outlines = [_map_leaves(place, batch) for batch in batches]
-    memory = torch.empty(used + _ALIGNMENT, dtype=torch.uint8).share_memory_()
+    memory = _shared(torch.empty(used + _ALIGNMENT, dtype=torch.uint8))
     for where, tensor in placed:
         where.view(memory).copy_(tensor)
     return _Run(memory, outlines)
@@ -290,8 +290,9 @@ def _without_thread(stream: Stream) -> Stream:
     return replace(stream, prefetch=0) if stream.stored.is_local else stream
 
 
-def _shared(*values: int) -> torch.Tensor:
-    return torch.tensor(values).share_memory_()
+def _shared(tensor: Any) -> torch.Tensor:
+    tensor.share_memory_()
+    return cast(torch.Tensor, tensor)
 
 
 def _unchanged(value: Any) -> Any:

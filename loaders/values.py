@@ -82,11 +82,11 @@ class Values:
         if pa.types.is_dictionary(array.type):
             # A null's index may be anything, and the dictionary may be empty.
             known = np.concatenate([self.convert(array.dictionary), np.zeros(1, self.dtype)])
-            values = known.take(_stored(array.indices), mode="clip")
+            values = known.take(primitive(array.indices), mode="clip")
         elif self.dtype == OBJECT:
             values = np.fromiter(array.to_pylist(), OBJECT, len(array))
         else:
-            values = _stored(array).astype(self.dtype, copy=array.null_count > 0)
+            values = primitive(array).astype(self.dtype, copy=array.null_count > 0)
         if array.null_count:
             if self.null is None and self.dtype != OBJECT:
                 raise unexpected_null(self.column)
@@ -106,12 +106,12 @@ def whole(column: pa.ChunkedArray) -> pa.Array:
 
 
 def validity(array: pa.Array) -> npt.NDArray[np.bool_]:
-    return _stored(array.is_valid())
+    return primitive(array.is_valid())
 
 
 def list_lengths(array: pa.Array) -> npt.NDArray[np.int64]:
     """Returns each list's length, which is 0 for a null."""
-    lengths = _stored(array.value_lengths()).astype(np.int64)
+    lengths = primitive(array.value_lengths()).astype(np.int64)
     return lengths * validity(array) if array.null_count else lengths
 
 
@@ -130,8 +130,11 @@ def variable_bytes(array: pa.Array) -> tuple[npt.NDArray[np.uint8], npt.NDArray[
     return np.frombuffer(data or b"", np.uint8), bounds.astype(np.int64)
 
 
-def _stored(array: pa.Array) -> Array:
-    """Views the values of a primitive array, with anything at all in the place of a null."""
+def primitive(array: pa.Array) -> Array:
+    """Views the values of a primitive array, with anything at all in the place of a null.
+
+    Arrow's own `to_numpy` would import pandas.
+    """
     data, end = array.buffers()[1] or b"", array.offset + len(array)
     if array.type == pa.bool_():
         bits = np.unpackbits(np.frombuffer(data, np.uint8), count=end, bitorder="little")

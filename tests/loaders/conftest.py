@@ -1,0 +1,37 @@
+import shutil
+
+import pytest
+
+import packmix
+from packmix.storage.location import Location
+
+from .datasets import open_kinds, open_speech
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    return open_speech(tmp_path_factory.mktemp("speech"))
+
+
+@pytest.fixture(scope="session")
+def kinds(tmp_path_factory):
+    return open_kinds(tmp_path_factory.mktemp("kinds"))
+
+
+@pytest.fixture
+def speech_copy(speech, tmp_path):
+    """A copy that a test may damage."""
+    return packmix.open(shutil.copytree(str(speech.output), tmp_path / "copy"))
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Records the path, offset and length of every range read from a local shard."""
+    recorded, read_range = [], Location.read_range
+
+    def record(location, offset, length):
+        recorded.append((location.uri, offset, length))
+        return read_range(location, offset, length)
+
+    monkeypatch.setattr(Location, "read_range", record)
+    return recorded
