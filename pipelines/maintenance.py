@@ -8,6 +8,7 @@ from datetime import timedelta
 import click
 
 from ..schemas.errors import DatasetError, JobError
+from ..schemas.units import count_of, format_bytes
 from ..storage.builds import read_metadata
 from ..storage.location import Location
 from ..storage.pins import pin, pinned_builds, unpin
@@ -41,8 +42,8 @@ def verify_command(output: str, build: str | None, as_json: bool) -> None:
         click.echo(f"Build {result.build_id} is intact: {_amount(result.files, result.bytes)}.")
     if result.problems:
         raise DatasetError(
-            f"{output} has {_count(len(result.problems), 'faulty file')}; restore from a copy, or "
-            "delete the faulty files and run the build again"
+            f"{output} has {count_of(len(result.problems), 'faulty file')}; restore from a copy, "
+            "or run `packmix build --force`"
         )
 
 
@@ -113,11 +114,5 @@ def parse_age(text: str) -> timedelta:
     )
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _amount(files: int, size: int) -> str:
-    from rich.filesize import decimal
-
-    return f"{_count(files, 'file')}, {decimal(size)}"
+    return f"{count_of(files, 'file')}, {format_bytes(size)}"

@@ -22,7 +22,8 @@ PINS_FOLDER = f"{STATE_FOLDER}/pins"
 _STAMP = "%Y%m%dT%H%M%SZ"
 _BUILD_ID = re.compile(r"([0-9]{8}T[0-9]{6}Z)-[0-9a-f]{8}")
 _BUILD_FILE = re.compile(
-    r"metadata\.json(\.sha256)?|[^/]+\.pbtxt|schema\.arrows|quality\.json|codecs/[0-9]+\.npz"
+    r"metadata\.json(\.sha256)?|(quality|manifest|counts)\.json"
+    r"|(logical|physical)_schema\.pbtxt|schema\.arrows|codecs/[0-9]+\.npz"
     r"|transform_fn/.+|[^/]+/[0-9]{5,}\.(parquet|tfrecord)"
 )
 

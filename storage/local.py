@@ -25,6 +25,10 @@ class LocalBackend(NamedTuple):
             raise OSError("Not a regular file")
         return pa.OSFile(self.path)
 
+    def read(self) -> bytes:
+        with self.open() as file:
+            return bytes(file.read())
+
     def write(self, data: Bytes) -> None:
         partial = partial_path(self.path)
         try:

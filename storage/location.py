@@ -94,8 +94,8 @@ class Location:
         return open_remote(self.uri, self._arrow_backend)
 
     def read(self) -> bytes:
-        with self.open() as file:
-            return attempt("read", self, lambda: bytes(file.read()), retry=False)
+        """Reads one whole version of the file, even while it is being replaced."""
+        return self._do("read", lambda backend: backend.read())
 
     def read_range(self, offset: int, length: int) -> pa.Buffer:
         """Reads `length` bytes, or fewer if the file ends first.

@@ -123,7 +123,8 @@ def _judge(
     pinned = pinned_builds(output)
     now = datetime.now(UTC)
     has_rule = keep is not None or older_than is not None
-    places = keep or 0
+    # If metadata.json has been lost, the newest complete build stands in for the current one.
+    places = max(keep or 0, current is None)
     builds = [_describe(output, build_id) for build_id in build_ids]
     for build in sorted(builds, key=lambda build: build[:3], reverse=True):
         is_young = older_than is not None and now - build.started <= older_than

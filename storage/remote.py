@@ -29,6 +29,15 @@ class ArrowBackend(NamedTuple):
             raise OSError("the download did not start")
         return file
 
+    def read(self) -> bytes:
+        file = self.open()
+        data = _read_exactly(file, file.size(), 0)
+        # S3 gives the size and the bytes in separate answers, and Arrow pads or cuts the bytes of
+        # an object that was replaced in between.
+        if store_kind(self.filesystem) == "s3" and _version(self.open()) != _version(file):
+            raise OSError("it was replaced while it was being read")
+        return data
+
     def write(self, data: Bytes) -> None:
         if store_kind(self.filesystem):
             # Arrow cannot abandon an upload: one interrupted by Ctrl-C would be completed, short,
@@ -48,7 +57,10 @@ class ArrowBackend(NamedTuple):
             raise
 
     def describe(self) -> Entry | None:
-        info = self.filesystem.get_file_info(self.path)
+        try:
+            info = self.filesystem.get_file_info(self.path)
+        except NotADirectoryError:
+            return None
         if info.type == pyarrow.fs.FileType.NotFound:
             return None
         return _entry("", info, self._tick_ns())
@@ -102,6 +114,22 @@ def _entry(name: str, info: pyarrow.fs.FileInfo, tick_ns: int) -> Entry:
     return Entry(name, False, info.size or 0, (info.mtime_ns or 0) // tick_ns * tick_ns)
 
 
+def _version(file: pa.NativeFile) -> tuple[object, ...]:
+    facts = file.metadata()
+    return file.size(), facts.get("ETag"), facts.get("generation")
+
+
+def _read_exactly(file: pa.NativeFile, length: int, offset: int) -> bytes:
+    try:
+        data: bytes = file.read_at(length, offset) if length else b""
+    except FileNotFoundError:
+        # GCS says this of a replaced object too. Opening it again tells which it is.
+        raise OSError("it was replaced or removed while it was being read") from None
+    if len(data) != length:
+        raise OSError(f"received {len(data):,} of {length:,} bytes")
+    return data
+
+
 class _Handle(NamedTuple):
     file: pa.NativeFile
     process: int
@@ -131,6 +159,7 @@ class _Ranges(io.RawIOBase):
         self._backend = backend
         handle = attempt("open", uri, self._open, retry=True)
         self.size = int(handle.file.size())
+        self._version = _version(handle.file)
         self._handle: _Handle | None = handle
         self._position = 0
 
@@ -170,15 +199,12 @@ class _Ranges(io.RawIOBase):
         # After a fork, the connections behind the handle are the parent's.
         if handle is None or handle.process != os.getpid():
             handle = self._open()
-            if handle.file.size() != self.size:
+            if _version(handle.file) != self._version:
                 raise StorageError(f"{self._uri} changed while it was being read; try again")
             self._handle = handle
         try:
-            data: bytes = handle.file.read_at(length, offset)
-            if len(data) != length:
-                raise OSError(f"received {len(data):,} of {length:,} bytes")
+            return _read_exactly(handle.file, length, offset)
         except (OSError, pa.ArrowException):
             # The next try opens the file again, and so finds out if it has gone.
             self._handle = None
             raise
-        return data

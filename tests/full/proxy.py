@@ -72,6 +72,8 @@ class Relay(BaseHTTPRequestHandler):
         status, headers, answer = request(
             self.server.store_port, self.command, self.path, body, sent
         )
+        if self.is_for_a_replaced_generation():
+            status, headers, answer = 404, [], b""
         if status == 200 and re.match(r"GET /storage/v1/b/[^/]+/o\?", line):
             answer = self.gcs_page(json.loads(answer))
         self.close_connection = fault is not None
@@ -103,6 +105,15 @@ class Relay(BaseHTTPRequestHandler):
             chunks.append(self.rfile.read(size + 2)[:-2])
         self.rfile.readline()
         return b"".join(chunks)
+
+    def is_for_a_replaced_generation(self):
+        """GCS no longer has such an object, where its emulator would serve the new one."""
+        url = urlsplit(self.path)
+        wanted = parse_qs(url.query).get("generation")
+        if self.command != "GET" or not wanted:
+            return False
+        status, _, current = request(self.server.store_port, "GET", url.path)
+        return status == 200 and [json.loads(current)["generation"]] != wanted
 
     def gcs_page(self, listing):
         """Cuts a listing into pages, as GCS does and its emulator does not."""

@@ -14,6 +14,13 @@ from dataclasses import dataclass
 from tests.full import proxy
 from tests.full.proxy import CONTROL_PATH, HOST
 
+# Saving its whole index after every write, even in memory, would make 1,000 uploads take a minute.
+_GCS_EMULATOR = """
+from gcp_storage_emulator import __main__, storage
+storage.Storage._write_config_to_file = lambda self: None
+__main__.main()
+"""
+
 
 @dataclass(frozen=True)
 class Store:
@@ -85,7 +92,7 @@ def s3_server():
 @contextmanager
 def gcs_server():
     """Always behind the proxy: the emulator has one thread, which a paused download would hold."""
-    command = ("-m", "gcp_storage_emulator", "start", "--in-memory", "-q", "-H", HOST, "--port")
+    command = ("-c", _GCS_EMULATOR, "start", "--in-memory", "-q", "-H", HOST, "--port")
     with _serve(*command) as port, proxy_to(Store("gs", port)) as store:
         yield store
 

@@ -78,6 +78,13 @@ def test_nothing_is_removed_while_the_current_build_is_unknown(out, output, buil
     assert tree(out) == before
 
 
+def test_the_newest_build_stays_if_the_metadata_is_lost(out, output, build_aged):
+    _, newest = build_aged(2), build_aged(1)
+    (out / "metadata.json").unlink()
+    prune(output, older_than=timedelta(0))
+    assert builds(out) == [newest]
+
+
 def test_a_folder_that_is_no_dataset_is_refused(out, output):
     (output / "builds/mine/train/00000.parquet").write(b"mine")
     with pytest.raises(DatasetError, match="no dataset at"):

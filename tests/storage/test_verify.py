@@ -84,7 +84,7 @@ def test_a_large_file_is_read_in_pieces(out, output):
 def test_the_command(out, output):
     old, new = publish_build(output), publish_build(output)
     sound = CliRunner().invoke(verify_command, [str(out)])
-    assert sound.stdout == f"Build {new.build_id} is intact: 3 files, 18 bytes.\n"
+    assert sound.stdout == f"Build {new.build_id} is intact: 3 files, 18 B.\n"
     path = old.all_files()[-1].path
     os.truncate(out / path, 5)
     faulty = CliRunner().invoke(verify_command, [str(out), "--build", old.build_id, "--json"])
