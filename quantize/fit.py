@@ -66,6 +66,9 @@ def _fit_codec(
     if use_pca:
         with one_blas_thread():
             return fit_pca(seen.sample(), extremes, group.bits), choice
+    # Where some features have gaps, the others are likely to have them in other splits.
+    if group.bits > 1 and (reserved & (seen.low <= seen.high)).any():
+        reserved[:] = True
     return fit_uniform(ordered, extremes, group.bits, reserved), choice
 
 
@@ -73,8 +76,11 @@ def _reserved(group: FeatureGroup, seen: Observations) -> Bools:
     """Marks the features whose top code must mean missing."""
     if group.missing != "auto":
         return np.full(seen.width, group.missing == "reserve")
-    # At 1 bit, a missing code would silently turn a varying feature into a constant.
-    return np.asarray((seen.missing > 0) & ((group.bits > 1) | (seen.low >= seen.high)))
+    gaps = seen.missing > 0
+    if group.bits == 1:
+        # A missing code would silently turn a varying feature into a constant.
+        return np.asarray(gaps & (seen.low >= seen.high))
+    return np.asarray(gaps)
 
 
 def _choose(

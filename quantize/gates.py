@@ -96,6 +96,9 @@ def _concerns(feature: FeatureQuality, loss: SplitQuality) -> Iterator[tuple[str
         text = f"over {floor:.0%} of the values of {some(names)} are out of range and saturated"
         yield "saturated", names, f"{text}; check the data, or fit a range for each feature"
     floor = _NOTABLE_RANK_ERROR + coarseness / 2
+    # A vector is used whole, so a few near-dead dimensions that lose their order do not matter.
+    if feature.kind != "scalars" and (loss.rank_error or 0) <= floor:
+        return
     if names := [each.name for each in features if (each.rank_error or 0) > floor]:
         text = f"{some(names)} lost much of their order (rank error over {floor:.2f})"
         yield "rank_error", names, f"{text}; `scheme: quantile` suits heavy tails and mixed scales"

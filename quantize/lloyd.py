@@ -9,6 +9,8 @@ from .ordered import OrderedSample
 
 MOST_BITS = 8
 _KNOTS = 49
+_TAIL_ROWS = 8
+_TAIL_REACH = 1.0
 # Few levels need many steps to settle. Many levels start close, and further steps only fit noise.
 _STEPS = (0, 12, 16, 16, 12, 6, 3, 1, 1)
 
@@ -24,7 +26,13 @@ def fit_quantizers(sample: OrderedSample) -> tuple[list[Doubles], Doubles]:
     shares = 1 / (1 + np.exp(-np.linspace(-1, 1, _KNOTS) * np.log(2 * rows)))
     places = np.unique(np.rint(shares * (rows - 1)).astype(np.intp))
     knots = sample.values[:, places] - sample.centre[:, None]
-    density = np.cbrt(np.diff(places) * np.diff(knots) ** 2)
+    # New values will fall beyond the sample, about as far as its last few lie apart.
+    ends = sample.values[:, [0, -1]] - sample.centre[:, None]
+    inner = sample.values[:, [_TAIL_ROWS, -1 - _TAIL_ROWS]] - sample.centre[:, None]
+    beyond = ends + (ends - inner) * _TAIL_REACH
+    knots = np.concatenate([beyond[:, :1], knots, beyond[:, 1:]], axis=1)
+    masses = np.pad(np.diff(places).astype(np.float64), 1, constant_values=0.5)
+    density = np.cbrt(masses * np.diff(knots) ** 2)
     reach = np.pad(np.cumsum(density, axis=1), ((0, 0), (1, 0)))
     wanted = np.concatenate([(np.arange(2**bits) + 0.5) / 2**bits for bits in range(MOST_BITS + 1)])
     starts = np.stack([np.interp(wanted * x[-1], x, y) for x, y in zip(reach, knots, strict=True)])

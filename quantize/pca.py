@@ -11,10 +11,10 @@ from .buckets import BucketFinder
 from .codec import Codec, DecodeTables
 from .components import Components
 
-# Values are rounded to integers up to 2**24, and the basis to multiples of 2**-22. A unit row of
+# Values are rounded to integers up to 2**30, and the basis to multiples of 2**-16. A unit row of
 # 4,096 entries sums to at most 2**6, so every partial sum of a rotation is exact in float64.
-_VALUE_BITS = 24
-_BASIS_BITS = 22
+_VALUE_BITS = 30
+_BASIS_BITS = 16
 _FLOAT32_INTEGERS = 2.0**24
 # Of the squared error; 0.04 dB.
 _HARMLESS_NOISE = 0.01
@@ -100,7 +100,9 @@ def fit_pca(sample: Floats, extremes: tuple[Floats, Floats], bits: int) -> PcaCo
     """Fits to sampled rows in random order. Call it on one BLAS thread for repeatable results."""
     rows = _finite_rows(sample, extremes)
     low, high = _input_range(rows, extremes)
-    centre = as_float32((low.astype(np.float64) + high) / 2)
+    # The median keeps the bulk precise beside an outlier, unless subtracting it could overflow.
+    median = np.sort(rows[:255], axis=0)[min(len(rows), 255) // 2]
+    centre = as_float32(np.where(high / 2 - low / 2 < FLOAT32_MAX / 4, median + 0, 0))
     reach = float(np.maximum(high - centre, centre - low).max())
     scale = 2.0 ** min(_VALUE_BITS - int(np.frexp(reach)[1]), 126)
     grid = _Grid(low, high, centre, scale)
@@ -131,7 +133,7 @@ def _precision(fitted: Components, largest_sum: float) -> tuple[float, int]:
     """
     width = len(fitted.mean)
     options = []
-    for basis_bits in range(8, 17):
+    for basis_bits in range(8, _BASIS_BITS + 1):
         excess = 1.05 * largest_sum * 2.0**basis_bits / _FLOAT32_INTEGERS
         shrink = 2.0 ** max(math.frexp(excess)[1], 0)
         noise = width * (shrink**2 + 2 * fitted.variance / 4.0**basis_bits) / 12
@@ -159,6 +161,6 @@ def _input_range(rows: Floats, extremes: tuple[Floats, Floats]) -> tuple[Floats,
     reach = 4 * (most - least).max() or np.inf
     low, high = np.maximum(low, least - reach), np.minimum(high, most + reach)
     # The fewer the rows, the further later ones will fall outside their range.
-    margin = (high - low) * 2 / np.sqrt(len(rows))
+    margin = (high - low) * (1 / 8 + 2 / np.sqrt(len(rows)))
     ends = np.stack([low - margin, high + margin]).clip(-FLOAT32_MAX, FLOAT32_MAX)
     return as_float32(ends[0]), as_float32(ends[1])

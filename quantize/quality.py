@@ -92,6 +92,7 @@ class QualityMeter:
     def summarize(self, split_names: Sequence[str], source_names: Sequence[str]) -> FeatureQuality:
         codec, gathered = self.feature.codec, self.measurements
         return FeatureQuality(
+            kind=self.feature.group.kind,
             scheme=codec.scheme,
             bits=codec.bits,
             width=codec.width,

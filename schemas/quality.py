@@ -5,7 +5,7 @@ sample of each source and split, weighted to stand for the input rows. A "featur
 a row: a scalar column, or one place in a vector or frame.
 """
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import ValidationError
 
@@ -91,6 +91,7 @@ class SplitQuality(Loss):
 class FeatureQuality(Record):
     """One packed group."""
 
+    kind: Literal["scalars", "vector", "frames"] = "scalars"
     scheme: str
     bits: int
     width: int

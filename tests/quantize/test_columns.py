@@ -193,7 +193,7 @@ class TestMissing:
     @pytest.mark.parametrize("bits", range(2, 9))
     def test_missing_in_train_decodes_as_nan(self, scheme, bits):
         rows = self.holed.copy()
-        rows[0] = [np.inf, 1e30, np.inf]
+        rows[:2] = [np.inf, 1e30, np.inf], [NAN, 0, 0]
         feature = fit(vectors(self.holed), scheme=scheme, bits=bits)
         assert np.array_equal(np.isnan(round_trip(feature, vectors(rows))), np.isnan(rows))
 

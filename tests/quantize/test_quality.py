@@ -179,6 +179,9 @@ def test_notices_are_for_what_looks_wrong():
             assert kinds(NORMAL[:500], NORMAL[500:1000], scheme=scheme, bits=bits) == {}
     scaled = NORMAL * [1000, 1000, 1000, 1]
     assert kinds(scaled, scaled, scheme="global", bits=4) == {"rank_error": ("x3",)}
+    dead = vectors(scaled)
+    report = QualityReport(features={"g": measure(fit(dead, scheme="global", bits=4), dead)})
+    assert quality_notices(report) == []
     holed = np.where([0, 0, 0, 1], np.nan, NORMAL)
     assert kinds(holed, NORMAL[:5]) == {"saturated": ("x3",)}
     assert kinds(NORMAL, holed, missing="impute") == {"imputed": ("x3",)}

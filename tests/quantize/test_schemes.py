@@ -181,6 +181,13 @@ class TestPca:
         assert found > score(train, test, scheme="uniform", bits=4) + 2
         assert score(train, train, scheme="pca", bits=4) > found
 
+    def test_one_wild_value_leaves_the_other_rows_precise(self):
+        rows = correlated(4000, 16)
+        rows[5, 3] = 1e5
+        decoded = round_trip(fit(vectors(rows[:3000]), scheme="pca"), vectors(rows[3000:]))
+        others = np.arange(16) != 3
+        assert decibels(rows[3000:, others], decoded[:, others]) > 30
+
     def test_distant_clusters_keep_their_detail(self):
         random = np.random.default_rng(0)
         centres = np.outer(random.integers(0, 2, 6000), np.full(8, 300))
