@@ -59,8 +59,18 @@ def leaves(
 
 
 def decoded(kind: pa.DataType) -> pa.DataType:
-    """Replaces dictionaries by their values, at any depth."""
-    return rewrite(kind, lambda part: part.value_type if types.is_dictionary(part) else part)
+    """Replaces dictionaries by their values, and string and binary views by large types.
+
+    Both point into shared buffers, so their rows cannot be moved in small blocks.
+    """
+
+    def decode(part: pa.DataType) -> pa.DataType:
+        part = part.value_type if types.is_dictionary(part) else part
+        if types.is_string_view(part):
+            return pa.large_string()
+        return pa.large_binary() if types.is_binary_view(part) else part
+
+    return rewrite(kind, decode)
 
 
 def loosened(kind: pa.DataType) -> pa.DataType:

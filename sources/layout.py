@@ -41,7 +41,7 @@ class Layout:
         self.repeated = {name for name, count in Counter(self.names).items() if count > 1}
         self.position = {name: column for column, name in enumerate(self.names)}
         self.decoded = pa.schema([field.with_type(decoded(field.type)) for field in schema])
-        self.has_dictionaries = not self.decoded.equals(schema)
+        self.needs_decoding = not self.decoded.equals(schema)
         self.leaf_numbers: list[range] = []
         self.varying: list[Leaf] = []
         # Leaves that may be INT96, which pyarrow shows as nanoseconds, and their columns.

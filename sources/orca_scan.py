@@ -40,7 +40,7 @@ def scan_orca(table: TableListing, scans: list[ParquetScan]) -> list[ParquetScan
 def _holds_cells(scan: ParquetScan, name: str) -> bool:
     layout = scan.layout
     kind = layout.decoded.field(layout.position[name]).type if name in layout.position else None
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind in (pa.binary(), pa.large_binary())
 
 
 def _cells(files: list[_Scanned], name: str) -> Iterator[tuple[str, bytes]]:

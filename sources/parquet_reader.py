@@ -63,7 +63,7 @@ def prepare(footer: bytes, decoding: Decoding) -> Prepared:
         footer = with_raw_int96(footer)
     parsed = parse_footer(footer)
     layout = layout_of(parsed.schema_arrow)
-    if layout.has_dictionaries or decoding.loose:
+    if layout.needs_decoding or decoding.loose:
         wanted = pa.schema(
             column.with_type(loosened(column.type)) if column.name in decoding.loose else column
             for column in layout.decoded

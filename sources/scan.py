@@ -39,8 +39,8 @@ class Reader(Protocol):
     def read(self, piece: Piece, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Yields exactly `piece.rows` rows of `columns`, constants included, in bounded batches.
 
-        Types are those of the scan's schema, with dictionaries decoded. Raises InputError if the
-        file cannot be read or has changed since it was listed.
+        Types are those of the scan's schema, as `arrow_types.decoded` gives them. Raises InputError
+        if the file cannot be read or has changed since it was listed.
         """
         ...
 

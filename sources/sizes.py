@@ -51,7 +51,7 @@ def _count_and_length(chunk: pq.ColumnChunkMetaData) -> tuple[int, float | None]
     if statistics is None:
         return chunk.num_values, None
     present = chunk.num_values - (statistics.null_count or 0)
-    if not statistics.has_min_max:
+    if not statistics.has_min_max or statistics.physical_type != "BYTE_ARRAY":
         return present, None
     lengths = len(statistics.min_raw), len(statistics.max_raw)
     return present, sum(lengths) / 2 if max(lengths) <= _WHOLE_STATISTIC_BYTES else None

@@ -10,6 +10,7 @@ import pyarrow as pa
 from ..schemas.columns import RESERVED_PREFIX
 from ..schemas.errors import some
 from ..schemas.metadata import Notice
+from ..schemas.units import count_of
 from .arrow_types import common_field, loosened
 
 _LEAVE_OUT = "or leave the column out by listing the others in `columns`"
@@ -80,8 +81,7 @@ def unify(families: Sequence[Family]) -> Unified:
 
 def _name_files(families: Sequence[Family]) -> str:
     files = [file for family in families for file in family.files]
-    more = len(files) - 1
-    return min(files) + (f" (and {more:,} more file{'s' * (more > 1)})" if more else "")
+    return min(files) + (f" (and {count_of(len(files) - 1, 'more file')})" if files[1:] else "")
 
 
 def _conflict(name: str, held: list[tuple[pa.Field, Family]]) -> str:

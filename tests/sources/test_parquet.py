@@ -48,7 +48,6 @@ def test_types_that_only_the_arrow_schema_records_survive_beside_dictionaries(tm
         "took": pa.array([1, None], pa.duration("s")),
         "uuid": pa.array([uuid.uuid4().bytes, None], pa.uuid()),
         "json": pa.array(["{}", None], pa.json_()),
-        "view": pa.array(["a", None], pa.string_view()),
         "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12.0).reshape(2, 2, 3)),
     }
     table = pa.table(
