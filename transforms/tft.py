@@ -1,5 +1,7 @@
 """Applies a saved TensorFlow Transform function to record batches."""
 
+import glob
+import re
 import shutil
 import tempfile
 import weakref
@@ -22,6 +24,8 @@ from ..storage.transform_fn import SavedTransformFn
 from .tft_signature import Signature
 from .tft_tensors import adapter_config, input_batch, output_column
 
+_OP_FAILURE = re.compile(r"(?m)^(?P<reason>.{1,500}).*\n\s*\[\[\{\{node (?P<node>[^}]+)\}\}")
+
 
 class ApplyTransformFn(beam.PTransform):
     """Turns each batch into one with the columns of `schema`, and the same rows in the same order.
@@ -40,15 +44,30 @@ class ApplyTransformFn(beam.PTransform):
         return batches | beam.ParDo(self._apply).with_output_types(pa.RecordBatch)
 
 
+def rejected_input(error: BaseException | None) -> InputError | None:
+    """Finds a TensorFlow operation's complaint in an error or its causes, however wrapped."""
+    while error is not None:
+        if found := _OP_FAILURE.search(str(error)):
+            return InputError(
+                f"the preprocessing failed on the input, at {found['node']}: {found['reason']}; "
+                "correct the function, or drop those rows with `input.filter`"
+            )
+        error = error.__cause__ or error.__context__
+    return None
+
+
 class _Model:
-    """A transform_fn, loaded from a private local copy. Threads may share it."""
+    """A loaded transform_fn. Threads may share it."""
 
     def __init__(self, folder: Location, signature: Signature):
         self._signature = signature
-        # Vocabularies may be read lazily, so the copy lasts as long as the model.
-        local = tempfile.mkdtemp(prefix="packmix-tft-")
-        weakref.finalize(self, shutil.rmtree, local, ignore_errors=True)
-        SavedTransformFn.find(folder).copy_to(Location(local))
+        local = folder.uri
+        # TensorFlow reads a checkpoint's path as a glob.
+        if not folder.is_local or glob.has_magic(local):
+            # Vocabularies may be read lazily, so the copy lasts as long as the model.
+            local = tempfile.mkdtemp(prefix="packmix-tft-")
+            weakref.finalize(self, shutil.rmtree, local, ignore_errors=True)
+            SavedTransformFn.find(folder).copy_to(Location(local))
         self._model = SavedModelLoader(f"{local}/{tft.TFTransformOutput.TRANSFORM_FN_DIR}")
         self._model.finalize(signature.fed, signature.outputs.names)
         self._adapter = TensorAdapter(adapter_config(signature.fed))
@@ -58,9 +77,7 @@ class _Model:
         try:
             tensors = self._model.apply_transform_model(inputs)
         except tf.errors.InvalidArgumentError as error:
-            raise InputError(
-                f"the preprocessing failed on the input: {' '.join(error.message.split())[-400:]}"
-            ) from None
+            raise rejected_input(error) or error from None
         return {
             field.name: output_column(field, tensors[field.name], batch.num_rows)
             for field in self._signature.outputs

@@ -21,6 +21,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from ..storage.location import Location
 from ..storage.transform_fn import SavedTransformFn
+from .tft import rejected_input
 from .tft_signature import Signature
 from .tft_tensors import Input, adapter_config, input_batch
 
@@ -51,13 +52,18 @@ def analyze(
             else:
                 _add_storing(inputs, stored)
 
-        run(add_steps)
-        if workspace is None:
-            workspace = local
-            names = json.loads((stored / _MANIFEST).read())
-            with beam.Pipeline(FnApiRunner(), PipelineOptions([])) as pipeline:
-                inputs = pipeline | beam.Create(names) | beam.Map(_load_batch, stored)
-                _add_analysis(inputs, function, signature, workspace)
+        try:
+            run(add_steps)
+            if workspace is None:
+                workspace = local
+                names = json.loads((stored / _MANIFEST).read())
+                with beam.Pipeline(FnApiRunner(), PipelineOptions([])) as pipeline:
+                    inputs = pipeline | beam.Create(names) | beam.Map(_load_batch, stored)
+                    _add_analysis(inputs, function, signature, workspace)
+        except Exception as error:
+            if rejected := rejected_input(error):
+                raise rejected from error
+            raise
         SavedTransformFn.find(Location(workspace) / "saved").copy_to(folder)
     signature.write(folder)
     for entry in stored.list():

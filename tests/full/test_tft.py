@@ -196,12 +196,19 @@ def test_workers_that_share_only_an_object_store_can_analyze_and_apply(tmp_path,
         check_applied(preprocessing, folder, {"x": [2.0, 4.0]}, {"x": [0.25, 0.5]})
 
 
-def test_a_function_that_drops_rows_fails_the_build(tmp_path):
-    source = "def preprocessing_fn(inputs): return {'x': inputs['x'][inputs['x'] > 1]}"
-    with pytest.raises(JobError, match="turned 3 rows into 2 for output 'x'"):
-        build_table(
-            tmp_path, pa.table({"x": [1, 2, 3]}), preprocessing_fn=write_function(tmp_path, source)
-        )
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("x[x != 'b']", "turned 3 rows into 2 for output 'x'"),
+        ("tf.strings.to_number(x)", "at StringToNumber: .*convert string: b; correct"),
+        ("tft.scale_to_0_1(tf.strings.to_number(x))", "at StringToNumber: .*convert string: b; "),
+    ],
+)
+def test_a_function_that_drops_or_rejects_rows_fails_the_build(tmp_path, result, message):
+    source = f"def preprocessing_fn(inputs): x = inputs['x']; return {{'x': {result}}}"
+    table = pa.table({"x": ["1", "b", "3"]})
+    with pytest.raises((JobError, InputError), match=message):
+        build_table(tmp_path, table, preprocessing_fn=write_function(tmp_path, source))
     assert not list(tmp_path.rglob("metadata.json"))
 
 
