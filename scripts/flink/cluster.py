@@ -46,16 +46,17 @@ SETTINGS = {
     "heartbeat.timeout": "120s",
     "pekko.ask.timeout": "120s",
     "restart-strategy.type": "fixed-delay",
-    "restart-strategy.fixed-delay.attempts": 4,
+    # One dead task manager can cost several, as each of its lost results is missed in turn.
+    "restart-strategy.fixed-delay.attempts": 6,
     "restart-strategy.fixed-delay.delay": "3s",
-    # Flink's start scripts would derive these from one total.
+    # Flink's start scripts would derive these from one total. The network memory is its default.
     "taskmanager.cpu.cores": 1,
     "taskmanager.memory.framework.heap.size": "128m",
     "taskmanager.memory.framework.off-heap.size": "128m",
     "taskmanager.memory.task.heap.size": "896m",
     "taskmanager.memory.task.off-heap.size": "256m",
-    "taskmanager.memory.network.min": "64m",
-    "taskmanager.memory.network.max": "64m",
+    "taskmanager.memory.network.min": "128m",
+    "taskmanager.memory.network.max": "128m",
     "taskmanager.memory.managed.size": "512m",
     "taskmanager.memory.jvm-metaspace.size": "256m",
     "taskmanager.memory.jvm-overhead.min": "192m",
