@@ -319,6 +319,8 @@ class ShardSpec(Spec):
 
 
 def _one_or_many(given: Any) -> Any:
+    if isinstance(given, str) or _starts_with_text(given):
+        raise ValueError("give groups of columns, such as [{columns: [embedding], bits: 4}]")
     return (given,) if isinstance(given, dict | PackSpec) else given
 
 

@@ -234,6 +234,8 @@ def _describe_syntax(failure: Exception, text: str, name: str) -> str:
         hint = "remove the ``` lines around the job"
     elif re.search(r"(^|\s)(//|/\*)", nearby):
         hint = "start comments with #"
+    elif re.search(r",\s*>=?\s*,", nearby):
+        hint = "put the operators > and >= in quotes"
     elif "alias" in context:
         hint = "put a glob that starts with * in quotes"
     elif "flow" in context or "quoted" in context:

@@ -158,6 +158,8 @@ def _problem(detail: ErrorDetails) -> str:
     if kind == "literal_error":
         choices = re.findall("'([^']*)'", context["expected"])
         return f"{shown} is not a choice; {suggest(str(given), choices)}"
+    if kind == "int_parsing" and detail["loc"][0] == "mix" and "rows" in detail["loc"]:
+        return f"got {shown}; give a whole number, or `all`"
     if kind in _EXPECTED:
         return f"got {shown}; give {_EXPECTED[kind].format(**context)}"
     return detail["msg"]
