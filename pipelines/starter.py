@@ -8,7 +8,6 @@ import click
 import yaml
 
 from ..schemas.errors import JobError
-from ..schemas.job_document import NULLS
 
 if TYPE_CHECKING:
     from ..schemas.job import InputSpec
@@ -19,7 +18,7 @@ _VECTOR_BITS, _SCALAR_BITS = 4, 8
 _LINE_WIDTH = 100
 _MOST_NAMED = 8
 # Quoted too, so that other tools' YAML readers also see text.
-_YAML_WORDS = {*NULLS, "y", "n", "yes", "no", "on", "off", "true", "false"}
+_YAML_WORDS = {"null", "y", "n", "yes", "no", "on", "off", "true", "false"}
 
 
 @click.command("init")

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from ..quantize.groups import column_layout, is_list
 from ..schemas.columns import LENGTH_SUFFIX, MASK, RESERVED_PREFIX
 from ..schemas.limits import MAX_SPLITS, MAX_WIDTH
+from ..schemas.units import count_of
 from ..sources.scan import Piece, Scan
 
 _SAMPLED_PIECES = 16
@@ -148,7 +149,7 @@ def _choose_groups(survey: Survey, scan: Scan, names: list[str]) -> None:
             survey.groups.append(Group(None, [name], False, sample.describe()))
     if scalars:
         free = (name for n in range(len(names) + 1) if (name := f"features{n or ''}") not in names)
-        description = f"{len(scalars):,} float column{'s' * (len(scalars) > 1)}"
+        description = count_of(len(scalars), "float column")
         survey.groups.append(Group(next(free), _patterns(scalars, scan), True, description))
     survey.carried = [name for name in names if name not in packed]
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from ..schemas.errors import InputError, some
 from ..schemas.job import Chunking, TableSpec
 from ..schemas.metadata import Notice
+from ..schemas.units import count_of
 from ..storage.location import FileEntry
 from . import kaldi_data
 from .kaldi_folder import KaldiFolder, detect_kaldi
@@ -94,14 +95,14 @@ def _scan_data(folder: KaldiFolder, chunking: Chunking | None) -> Scan:
     names = speakers.names.to_pylist()
     info: dict[str, Any] = {"num_targets": len(names)}
     info["speakers"] = {name: label for label, name in enumerate(names)}
-    notices = _left_out("utterances_without_features", absent, "are in utt2spk with no features")
+    notices = _left_out("utterances_without_features", absent, "in utt2spk with no features")
     if chunking:
         too_short = pa.chunked_array(short, pa.string())
         info["short_utterances"] = len(too_short)
-        reason = f"are shorter than a chunk of {chunking.size:,} frames"
+        reason = f"shorter than a chunk of {chunking.size:,} frames"
         if not pieces.pieces:
             raise InputError(
-                f"all utterances of {folder.location} {reason}; lower input.chunk.size"
+                f"all utterances of {folder.location} are {reason}; lower input.chunk.size"
             )
         notices += _left_out("short_utterances", too_short, reason)
     return pieces.scan(folder, {"feat_dim": pieces.checked_layout(folder).width} | info, notices)
@@ -110,8 +111,9 @@ def _scan_data(folder: KaldiFolder, chunking: Chunking | None) -> Scan:
 def _left_out(kind: str, ids: pa.ChunkedArray, reason: str) -> list[Notice]:
     if not len(ids):
         return []
-    message = f"{len(ids):,} utterances {reason}, and are left out, such as "
-    return [Notice(kind=kind, message=message + some(ids[:3].to_pylist()))]
+    first = some(ids[:3].to_pylist()) + (" and others" if len(ids) > 3 else "")
+    message = f"{count_of(len(ids), 'utterance')} left out, {reason}: {first}."
+    return [Notice(kind=kind, message=message)]
 
 
 class _Pieces:

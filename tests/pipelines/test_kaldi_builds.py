@@ -1,0 +1,76 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import packmix
+from packmix.schemas.errors import InputError
+from tests.sources.kaldi_files import HEADER, write_data_folder
+
+
+def load(output, split):
+    """Returns each row's id, label and features, without padding."""
+    rows = []
+    for batch in packmix.open(output).batches(split, batch_size=16):
+        lengths = batch.get("features_length", [None] * len(batch["id"]))
+        features = [row[:length] for row, length in zip(batch["features"], lengths, strict=True)]
+        rows += zip(batch["id"], batch["label"].tolist(), features, strict=True)
+    return rows
+
+
+def test_data_folder_is_chunked_packed_and_balanced(tmp_path):
+    random = np.random.default_rng(0)
+    lengths = {"a-0": 80, "a-1": 3, "b-0": 30, "c-0": 10}
+    matrices = {name: random.normal(size=(frames, 3)) for name, frames in lengths.items()}
+    write_data_folder(tmp_path / "data", matrices)
+    job = {
+        "input": {"path": tmp_path / "data", "chunk": {"size": 10, "overlap": 0}},
+        "output": tmp_path / "out",
+        "pack": {"columns": "features", "bits": 8, "scheme": "uniform"},
+        "mix": {"by": "speaker", "beta": 0, "rows": 24},
+    }
+    notices = packmix.build(job).metadata.notices
+    rows = load(job["output"], "train")
+    assert Counter(label for _, label, _ in rows) == {0: 8, 1: 8, 2: 8}
+    for name, _, features in rows:
+        start = 10 * int(name[-1])
+        np.testing.assert_allclose(features, matrices[name[:3]][start : start + 10], atol=0.05)
+    info = packmix.open(job["output"]).info
+    assert (info["speakers"], info["short_utterances"]) == ({"a": 0, "b": 1, "c": 2}, 1)
+    assert "short_utterances" in [notice.kind for notice in notices]
+
+    assert packmix.build(job).unchanged
+    write_data_folder(tmp_path / "other", {name: -values for name, values in matrices.items()})
+    (tmp_path / "other/a.ark").replace(tmp_path / "data/a.ark")
+    assert not packmix.build(job).unchanged
+
+
+def test_a_workers_refusal_names_the_line(tmp_path):
+    at = write_data_folder(tmp_path / "egs", {"a-0": np.ones((5, 2))})["a-0"]
+    (tmp_path / "egs/train.egs.csv").write_text(f"{HEADER}a {at} 0 4 0\nb {at} 1 5 0\n")
+    with pytest.raises(InputError, match=r"train\.egs\.csv, line 3: .* beyond the matrix"):
+        packmix.build({"input": tmp_path / "egs", "output": tmp_path / "out"})
+
+
+@pytest.mark.parametrize(
+    ("train", "valid"), [("train", "valid"), ("cm2_cm3", "whole"), ("vector", "vector")]
+)
+def test_golden_egs_through_build_and_loader(shared, tmp_path, train, valid):
+    folder = shared / "golden/kaldi"
+    tables = {"train_table": f"{train}.egs.csv", "valid_table": f"{valid}.egs.csv"}
+    mix = {"by": "label", "beta": 0, "rows": "all"}
+    packmix.build({"input": {"path": folder, **tables}, "output": tmp_path, "mix": mix})
+    expected = np.load(folder / "expected.npz")
+    for split, table in (("train", train), ("valid", valid)):
+        rows = load(tmp_path, split)
+        assert {f"{table}/{name}" for name, _, _ in rows} == {
+            name for name in expected if name.startswith(f"{table}/")
+        }
+        for name, label, features in rows:
+            assert name.startswith(f"spk{label}")
+            wanted = expected[f"{table}/{name}"].T.astype(np.float32)
+            np.testing.assert_allclose(features, wanted, rtol=0, atol=2e-5 * ("cm" in name))
+    counts = Counter(label for _, label, _ in load(tmp_path, "train")).values()
+    assert (len(counts), max(counts) - min(counts)) in [(3, 0), (3, 1)]
+    info = packmix.open(tmp_path).info
+    assert (info["feat_dim"], info["num_targets"]) == (7, 3)
