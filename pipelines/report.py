@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -30,6 +31,7 @@ def report_command(output: str, build: str | None, target: str | None) -> None:
     from ..schemas.job_paths import absolute_path
     from ..schemas.quality import QualityReport
     from ..storage.builds import read_metadata
+    from ..storage.failures import attempt
     from ..storage.files import read_file
     from ..storage.location import Location
 
@@ -47,7 +49,11 @@ def report_command(output: str, build: str | None, target: str | None) -> None:
     file = Location(absolute_path(target, os.getcwd()))
     if file.is_folder():
         raise JobError(f"--to {target} is a folder; give a file name, such as report.html")
-    file.write(page)
+    if file.is_local and os.path.lexists(file.uri):
+        # Written through, since replacing a link or a device would remove it.
+        attempt("write", file, lambda: Path(file.uri).write_bytes(page), retry=False)
+    else:
+        file.write(page)
     click.echo(file.uri)
 
 

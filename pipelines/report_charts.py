@@ -48,7 +48,7 @@ class Chart:
 
 
 _SMALL = Frame(300, 140, 38, 284, 8, 120)
-_WIDE = Frame(480, 280, 58, 460, 10, 258)
+_WIDE = Frame(900, 260, 50, 880, 10, 238)
 
 
 class _Axis:

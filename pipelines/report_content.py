@@ -2,19 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ..schemas.metadata import FeatureInfo, Metadata, SourceInfo
-from ..schemas.quality import FeatureQuality, Loss, QualityReport, SplitQuality, ValueLoss
+from ..schemas.quality import (
+    FeatureQuality,
+    Loss,
+    QualityReport,
+    SourceLoss,
+    SplitQuality,
+    ValueLoss,
+)
 from .report_charts import Chart, cumulative, histogram, share_scatter
 
 L = TypeVar("L", bound=Loss)
 
 _CHARTED_SOURCES = 25
+_LARGEST_SOURCES = 12
 _LISTED_SOURCES = 2_000
 _WORST_LISTED = 8
 _PLOTS_IN_A_ROW = 3
@@ -33,7 +41,8 @@ class Size:
     splits: list[SplitSize]
     rows: int
     bytes: int
-    row_bytes_before: float
+    # None if only some of the input files' rows were used, since their bytes are unknown.
+    row_bytes_before: float | None
     row_bytes_after: float
 
 
@@ -47,6 +56,8 @@ class Share(NamedTuple):
     natural: float
     target: float
     achieved: float
+    # Stands for all that were too small to list, and would dwarf their bars.
+    is_rest: bool = False
 
     @property
     def passes(self) -> float | None:
@@ -76,7 +87,9 @@ class SplitDetail:
     name: str
     loss: SplitQuality
     worst_features: list[ValueLoss]
-    worst_sources: list[Loss]
+    largest_errors: list[ValueLoss]
+    worst_sources: list[SourceLoss]
+    source_figure: str
     plots: list[Plot]
     drifted: list[ValueLoss]
     drift_plots: list[Plot]
@@ -99,12 +112,15 @@ def describe_size(metadata: Metadata) -> Size:
         for name, split in metadata.splits.items()
     ]
     rows, total = sum(split.rows for split in splits), sum(split.bytes for split in splits)
-    before = metadata.input.bytes / max(metadata.input.rows, 1)
+    partial = any(notice.kind in ("filtered", "limited") for notice in metadata.notices)
+    before = None if partial else metadata.input.bytes / max(metadata.input.rows, 1)
     return Size(splits, rows, total, before, total / max(rows, 1))
 
 
-def describe_mix(metadata: Metadata) -> Mix:
-    train = metadata.splits[metadata.train_split]
+def describe_mix(metadata: Metadata) -> Mix | None:
+    # Reused codecs can pack evaluation splits alone.
+    if (train := metadata.splits.get(metadata.train_split)) is None:
+        return None
 
     def share(source: SourceInfo, written: int) -> Share:
         shares = source.natural_share, source.target_share, written / max(train.rows, 1)
@@ -124,21 +140,23 @@ def describe_mix(metadata: Metadata) -> Mix:
     if len(sources) <= _CHARTED_SOURCES:
         return Mix(sources, first_level, [], None)
     scatter = share_scatter(*np.array([(s.natural, s.target, s.achieved) for s in sources]).T)
-    return Mix(_with_rest(sources, 12), first_level, _with_rest(sources, _LISTED_SOURCES), scatter)
+    return Mix(_with_rest(sources), first_level, _with_rest(sources, _LISTED_SOURCES), scatter)
 
 
 def _largest_first(share: Share) -> tuple[float, float]:
     return -share.natural, -share.target
 
 
-def _with_rest(shares: list[Share], most: int = 12) -> list[Share]:
+def _with_rest(shares: list[Share], most: int = _LARGEST_SOURCES) -> list[Share]:
     if len(shares) <= most + 1:
         return shares
-    return [*shares[:most], _total(f"{len(shares) - most:,} others", shares[most:])]
+    rest = _total(f"{len(shares) - most:,} others", shares[most:])
+    return [*shares[:most], rest._replace(is_rest=True)]
 
 
 def _total(name: str, shares: list[Share]) -> Share:
-    return Share(name, *map(sum, zip(*(share[1:] for share in shares), strict=True)))
+    columns = zip(*(share[1:-1] for share in shares), strict=True)
+    return Share._make((name, *map(sum, columns), False))
 
 
 def describe_groups(metadata: Metadata, quality: QualityReport) -> list[Group]:
@@ -147,48 +165,58 @@ def describe_groups(metadata: Metadata, quality: QualityReport) -> list[Group]:
         measured: FeatureQuality | None = quality.features.get(name)
         splits = measured.splits.items() if measured else ()
         losses = dict(sorted(splits, key=lambda item: item[0] != metadata.train_split))
-        details = [_detail(*item) for item in list(losses.items())[:_DETAILED_SPLITS]]
+        details = [_detail(*item, info) for item in list(losses.items())[:_DETAILED_SPLITS]]
         imputed = bool(measured and measured.imputed)
         groups.append(Group(name, info, math.prod(info.shape), imputed, losses, details))
     return groups
 
 
-def _worst(losses: Iterable[L], figure: Callable[[L], float | None]) -> list[L]:
+def _worst(losses: Iterable[L], figure: str) -> list[L]:
     """Returns the few with the highest figure, leaving out those that have none."""
-    measured = [loss for loss in losses if figure(loss) is not None]
-    return sorted(measured, key=lambda loss: -(figure(loss) or 0))[:_WORST_LISTED]
+    measured = [loss for loss in losses if getattr(loss, figure) is not None]
+    return sorted(measured, key=lambda loss: -getattr(loss, figure))[:_WORST_LISTED]
 
 
-def _detail(name: str, loss: SplitQuality) -> SplitDetail:
-    by_index = {feature.index: feature for feature in loss.features}
-    drawn = {found.index: found for found in loss.distributions}
-    worst = _worst(loss.features, lambda feature: feature.rank_error)
-    drifted = _worst(loss.features, lambda feature: feature.drift)
-
-    notes = {f.index: "among the worst" for f in worst[: _PLOTS_IN_A_ROW - 1] if f.index in drawn}
+def _choose_plots(loss: SplitQuality, by_index: dict[int, ValueLoss]) -> dict[int, str]:
+    """Picks among the features whose distributions were kept, and says why."""
+    drawn = [found.index for found in loss.distributions]
+    listed = [by_index[index] for index in drawn if index in by_index]
+    notes = {feature.index: "the worst" for feature in _worst(listed, "rank_error")[:1]}
+    # The very worst ranks often belong to features of no size, so show one that has some.
+    others = _worst([f for f in listed if f.index not in notes], "rank_error")[:5]
+    notes |= {feature.index: "among the worst" for feature in _worst(others, "squared_error")[:1]}
 
     def from_average(index: int) -> float:
         # A drawn feature that is not among the listed ones is the median.
         own = by_index[index].rank_error if index in by_index else loss.rank_error
         return abs((own or 0) - (loss.rank_error or 0))
 
-    rest = sorted(drawn.keys() - notes.keys(), key=from_average)
+    rest = sorted((index for index in drawn if index not in notes), key=from_average)
     notes |= dict.fromkeys(rest[:1], "more typical")
+    return notes if len(drawn) > _PLOTS_IN_A_ROW else dict.fromkeys(drawn, "")
+
+
+def _detail(name: str, loss: SplitQuality, info: FeatureInfo) -> SplitDetail:
+    by_index = {feature.index: feature for feature in loss.features}
+    drawn = {found.index: found for found in loss.distributions}
+    drifted = _worst(loss.features, "drift")
     plots = [
         Plot(drawn[i].name, note, by_index.get(i), [histogram(drawn[i]), cumulative(drawn[i])])
-        for i, note in notes.items()
+        for i, note in _choose_plots(loss, by_index).items()
     ]
     drift_plots = [
         Plot(feature.name, "", feature, [cumulative(drawn[feature.index], drift=True)])
         for feature in drifted
         if feature.index in drawn and drawn[feature.index].fitted_quantiles
     ]
-    sources: list[Loss] = [*_worst(loss.sources, lambda source: source.squared_error)]
+    source_figure = "rank_error" if info.kind == "scalars" else "squared_error"
     return SplitDetail(
         name,
         loss,
-        worst,
-        sources if loss.source_count > 1 else [],
+        _worst(loss.features, "rank_error"),
+        _worst(loss.features, "squared_error"),
+        _worst(loss.sources, source_figure) if loss.source_count > 1 else [],
+        source_figure,
         plots,
         drifted,
         drift_plots[:_PLOTS_IN_A_ROW],

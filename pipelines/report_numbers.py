@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from rich.filesize import decimal
+from ..schemas.units import count_of, format_bytes
 
 _ABSENT = "\u2013"
 
@@ -12,12 +12,8 @@ def count(value: float | None) -> str:
     return _ABSENT if value is None else f"{value:,.0f}"
 
 
-def counted(value: int, noun: str) -> str:
-    return f"{value:,} {noun}{'' if value == 1 else 's'}"
-
-
 def size(value: float | None) -> str:
-    return _ABSENT if value is None else decimal(round(value))
+    return _ABSENT if value is None else format_bytes(value)
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -42,9 +38,9 @@ def percent(share: float | None) -> str:
 def decibels(db: float | None, squared_error: float | None) -> str:
     if db is None:
         return "lossless" if squared_error == 0 else _ABSENT
-    return f"{db:.1f} dB"
+    return f"{db:z.1f} dB"
 
 
 FILTERS: dict[str, Callable[..., str]] = {
-    spell.__name__: spell for spell in (count, counted, size, number, percent, decibels)
+    spell.__name__: spell for spell in (count, count_of, size, number, percent, decibels)
 }
