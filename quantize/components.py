@@ -1,11 +1,12 @@
 """Principal components of a sample, each with its share of the bits and its levels."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from .arrays import Bytes, Counts, Doubles, Floats, slices
+from .arrays import Bytes, Counts, Doubles, Floats, as_float32, slices
 from .lloyd import MOST_BITS, allocate_bits, bell_quantizers, fit_quantizers
 from .ordered import OrderedSample
 
@@ -34,10 +35,8 @@ class Components:
         width = rows.shape[1]
         mean = rows.mean(axis=0, dtype=np.float64)
         rows = rows if len(varied) == width else rows[:, varied]
-        axes, variances = _principal_axes(rows - mean[varied])
-        projected = np.empty(rows.shape, np.float32)
-        for part in slices(len(rows), 1024):
-            projected[part] = (rows[part] - mean[varied]) @ axes
+        axes, variances = _principal_axes(rows, mean[varied])
+        projected = np.concatenate([as_float32(p @ axes) for p in _centred(rows, mean[varied])])
         choices, errors = _component_quantizers(projected, variances)
         # Components of nothing soak up any bits that the real ones cannot take.
         errors = np.pad(errors, ((0, width - len(varied)), (0, 0)))
@@ -54,19 +53,26 @@ class Components:
         return cls(mean, basis, lengths, levels, float(variances.sum()), error)
 
 
-def _principal_axes(centred: Doubles) -> tuple[Doubles, Doubles]:
+def _principal_axes(rows: Floats, mean: Doubles) -> tuple[Doubles, Doubles]:
     """Returns the axes as columns, and the variance that new rows should have along each."""
-    rows, width = centred.shape
-    scatter = centred.T @ centred
-    sums, axes = np.linalg.eigh(scatter)
-    variances = np.maximum(sums, 0) / rows
-    if 2 < rows < _AMPLE_ROWS_PER_DIMENSION * width:
+    count, width = rows.shape
+    held = -(-count // 5) if 2 < count < _AMPLE_ROWS_PER_DIMENSION * width else 0
+    scatter, caught = np.zeros((width, width)), np.zeros(width)
+    for part in _centred(rows[held:], mean):
+        scatter += part.T @ part
+    if held:
         # Axes from most of the rows show how much of the other rows the k-th axis catches.
-        held = centred[: -(-rows // 5)]
-        scatter -= held.T @ held
-        caught = np.square(held @ np.linalg.eigh(scatter)[1]).mean(axis=0)
-        variances = np.maximum(variances, _increasing(caught))
-    return axes, variances
+        axes = np.linalg.eigh(scatter)[1]
+        for part in _centred(rows[:held], mean):
+            caught += np.square(part @ axes).sum(axis=0) / held
+            scatter += part.T @ part
+        del axes
+    sums, axes = np.linalg.eigh(scatter)
+    return axes, np.maximum(sums / count, _increasing(caught))
+
+
+def _centred(rows: Floats, mean: Doubles) -> Iterator[Doubles]:
+    return (rows[part] - mean for part in slices(len(rows), 1024))
 
 
 def _increasing(noisy: Doubles) -> Doubles:

@@ -79,8 +79,8 @@ def estimate_packed_bytes(
 def column_layout(kind: pa.DataType) -> tuple[Axes, pa.DataType]:
     """Returns a type's list sizes, outermost first and None where free, and its values' type."""
     if isinstance(kind, pa.FixedShapeTensorType):
-        in_order = not kind.permutation or kind.permutation == sorted(kind.permutation)
-        return (tuple(kind.shape), kind.value_type) if in_order else ((), kind)
+        order = kind.permutation or range(len(kind.shape))
+        return tuple(kind.shape[axis] for axis in order), kind.value_type
     if pa.types.is_dictionary(kind):
         return column_layout(kind.value_type)
     if not is_list(kind):
@@ -171,6 +171,13 @@ def _kind_and_shape(fields: Sequence[pa.Field]) -> tuple[Kind, tuple[int, ...] |
 
 
 def _numeric_axes(column: pa.Field) -> Axes:
+    order = getattr(column.type, "permutation", None) or []
+    # Writers disagree on which way a permutation runs, which matters unless it undoes itself.
+    if [order[axis] for axis in order] != sorted(order):
+        raise InputError(
+            f"column {column.name!r} is a tensor with its axes permuted as {order}, whose order is "
+            "ambiguous; rewrite it from `np.ascontiguousarray`, or carry it unpacked"
+        )
     axes, leaf = column_layout(column.type)
     types = pa.types
     tests = (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal, types.is_null)

@@ -100,9 +100,8 @@ def fit_pca(sample: Floats, extremes: tuple[Floats, Floats], bits: int) -> PcaCo
     """Fits to sampled rows in random order. Call it on one BLAS thread for repeatable results."""
     rows = _finite_rows(sample, extremes)
     low, high = _input_range(rows, extremes)
-    # The median keeps the bulk precise beside an outlier, unless subtracting it could overflow.
-    median = np.sort(rows[:255], axis=0)[min(len(rows), 255) // 2]
-    centre = as_float32(np.where(high / 2 - low / 2 < FLOAT32_MAX / 4, median + 0, 0))
+    # A median keeps the bulk precise beside an outlier.
+    centre = np.sort(rows[:255], axis=0)[min(len(rows), 255) // 2].clip(low, high) + 0
     reach = float(np.maximum(high - centre, centre - low).max())
     scale = 2.0 ** min(_VALUE_BITS - int(np.frexp(reach)[1]), 126)
     grid = _Grid(low, high, centre, scale)
@@ -121,7 +120,7 @@ def fit_pca(sample: Floats, extremes: tuple[Floats, Floats], bits: int) -> PcaCo
         basis_bits=basis_bits,
         code_bits=fitted.code_bits,
         thresholds=as_float32(np.where(np.isnan(between), np.inf, between / shrink)),
-        levels=as_float32(np.nan_to_num(fitted.levels / scale).clip(-FLOAT32_MAX, FLOAT32_MAX)),
+        levels=as_float32(np.nan_to_num(fitted.levels / scale)),
         offset=as_float32(centre + fitted.mean / scale),
     )
 
@@ -162,5 +161,7 @@ def _input_range(rows: Floats, extremes: tuple[Floats, Floats]) -> tuple[Floats,
     low, high = np.maximum(low, least - reach), np.minimum(high, most + reach)
     # The fewer the rows, the further later ones will fall outside their range.
     margin = (high - low) * (1 / 8 + 2 / np.sqrt(len(rows)))
-    ends = np.stack([low - margin, high + margin]).clip(-FLOAT32_MAX, FLOAT32_MAX)
+    # Larger values could overflow the decoder's sums. Constants are never rotated.
+    largest = np.where(low < high, FLOAT32_MAX / 64 / len(low), FLOAT32_MAX)
+    ends = np.stack([low - margin, high + margin]).clip(-largest, largest)
     return as_float32(ends[0]), as_float32(ends[1])

@@ -63,7 +63,7 @@ def fit_quantile(
         exact = distinct.of(feature)
         cheap = bits > 1 if exact is None else len(exact) < codes
         slots = codes - bool(reserved[feature] or (reserve_if_cheap and cheap))
-        if exact is not None and len(exact) <= slots:
+        if exact is not None and 0 < len(exact) <= slots:
             cuts, typical = _between(exact[:-1], exact[1:]), exact
         else:
             values = sample.values[feature, : sample.counts[feature]]

@@ -97,7 +97,9 @@ class GroupStatistics:
     """
 
     def __init__(self, group: FeatureGroup, expected_rows: int | None = None) -> None:
+        # Takes its shape from the data, if the schema does not give one.
         self.group = group
+        self._declared = group
         self.expected_rows = expected_rows
         self.rows = 0
         # The type of each column's values.
@@ -111,7 +113,7 @@ class GroupStatistics:
         """Adds rows, given a well-mixed key for each and a way to name its file in messages."""
         if not batch.num_rows:
             return
-        values = read_values(self.group, batch, origin)
+        values = read_values(self._declared, batch, origin)
         self.rows += batch.num_rows
         if not self.value_types:
             types = batch.select(self.group.columns).schema.types
@@ -120,7 +122,7 @@ class GroupStatistics:
         if values.shape is None:
             self._add_shapeless(batch, values, origin)
             return
-        if self.group.shape is None:
+        if self._declared.shape is None:
             first = 0 if values.owners is None or not len(values.owners) else values.owners[0]
             self._learn_shape(values.shape, origin(int(first)))
         self._observed().add(values, values.keys(row_keys))

@@ -105,7 +105,9 @@ def _read_rows(
 def _dense(column: pa.Array, width: int, name: str, origin: Origin) -> Array:
     """Returns `[len(column), width]` values, checking that every list has the right length."""
     if isinstance(column, pa.ExtensionArray):
-        column = column.storage
+        stored = _dense(column.storage, width, name, origin).reshape(-1, *column.type.shape)
+        order = column.type.permutation or range(stored.ndim - 1)
+        return stored.transpose(0, *(axis + 1 for axis in order)).reshape(-1, width)
     if not is_list(column.type):
         return _numbers(column)[:, None]
     inner = math.prod(size or 1 for size in column_layout(column.type.value_type)[0])
@@ -113,11 +115,13 @@ def _dense(column: pa.Array, width: int, name: str, origin: Origin) -> Array:
     # Among one-element lists, an empty one is the usual way to say that the value is missing.
     present = lengths > 0 if width == 1 else lengths >= 0
     if (wrong := present & (lengths * inner != width)).any():
-        row = int(wrong.argmax())
+        row, right = int(wrong.argmax()), np.flatnonzero(present & ~wrong)
+        others = f" (as in {origin(int(right[0]))})" if len(right) else ""
         raise InputError(
             f"column {name!r} has a list of {lengths[row] * inner:,} values in {origin(row)}, "
-            f"where {width:,} {'is' if width == 1 else 'are'} expected; packed lists need one "
-            "length (one value, if they share a group), so pad them or carry the column unpacked"
+            f"where {width:,} {'is' if width == 1 else 'are'} expected{others}; packed lists "
+            "need one length (one value, if they share a group), so pad them or carry the column "
+            "unpacked"
         )
     flat = _dense(column.flatten(), inner, name, origin).reshape(-1, width)
     if len(flat) == len(column):

@@ -56,6 +56,7 @@ def test_bad_groups_are_refused(specs, message):
         (pa.list_(F32, 4097), "takes up to 4,096"),
         (pa.list_(F32, 70_000), "1 to 65,536"),
         (pa.list_(pa.list_(pa.list_(F32))), "nests too many lists"),
+        (pa.fixed_shape_tensor(F32, [2, 3, 4], permutation=[2, 0, 1]), "axes permuted"),
         (pa.timestamp("s"), "not numeric"),
     ],
 )
@@ -113,6 +114,30 @@ def test_tensors_keep_their_shape():
     assert (feature.group.shape, feature.group.label(5)) == ((2, 3), "x[1, 2]")
     assert np.array_equal(round_trip(feature, batch).reshape(3, 2, 3), tensors[1:])
     assert feature.codec.encode(tensors[1]).tobytes() == feature.pack(batch, origin)[0].as_py()
+
+
+@pytest.mark.parametrize("axes", [(0, 2, 1, 3), (0, 3, 2, 1)])
+def test_permuted_tensors_are_packed_in_logical_order(axes):
+    tensors = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4).transpose(axes)
+    batch = pa.record_batch({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)})
+    feature = fit(batch)
+    assert feature.group.shape == tensors.shape[1:]
+    assert np.array_equal(round_trip(feature, batch).reshape(tensors.shape), tensors)
+
+
+@pytest.mark.parametrize("rows_a_batch", [1, 2])
+def test_both_files_are_named_when_widths_differ(rows_a_batch):
+    batch = column([[1.0, 2.0], [1.0]], pa.list_(F32))
+    statistics = GroupStatistics(group_of(batch))
+
+    def add_all():
+        for start in range(0, 2, rows_a_batch):
+            names = ["a.parquet", "b.parquet"][start:]
+            part = batch.slice(start, rows_a_batch)
+            statistics.add(part, row_keys(rows_a_batch), names.__getitem__)
+
+    with pytest.raises(InputError, match=r"(?=.*a\.parquet)(?=.*b\.parquet)"):
+        add_all()
 
 
 @pytest.mark.parametrize("frame", [pa.list_(F32, 3), pa.list_(F32), pa.large_list(pa.float64())])
@@ -229,6 +254,12 @@ class TestMissing:
         holes = np.isnan(rows)
         decoded = round_trip(feature, scalars(rows))
         np.testing.assert_allclose(decoded[holes], expected[holes], atol=0.06)
+
+    @pytest.mark.parametrize("scheme", ["uniform", "quantile", "pca"])
+    def test_an_all_missing_column_is_imputed_as_zero(self, scheme):
+        batch = scalars([[1, NAN], [2, NAN]])
+        decoded = round_trip(fit(batch, scheme=scheme, missing="impute"), batch)
+        assert decoded[:, 1].tolist() == [0, 0]
 
     @pytest.mark.parametrize("scheme", ["uniform", "quantile"])
     @pytest.mark.parametrize("bits", [1, 4])

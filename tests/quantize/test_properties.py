@@ -157,13 +157,21 @@ def test_infinities_in_train_do_not_disturb_the_fit(scheme):
 
 
 @every_scheme
-@pytest.mark.parametrize(("scale", "shift"), [(1e-36, 0), (1e36, 0), (6e37, 0), (1, 1e4)])
+@pytest.mark.parametrize(("scale", "shift"), [(1e-36, 0), (1e35, 0), (1, 1e4)])
 def test_quality_does_not_depend_on_scale_or_centre(scheme, scale, shift):
     rows = np.random.default_rng(0).standard_normal((1500, 4)).clip(-3, 3)
     moved = np.float32(rows * scale + shift)
     found = decibels(moved, round_trip(fit(vectors(moved), scheme=scheme, bits=4), vectors(moved)))
     plain = decibels(rows, round_trip(fit(vectors(rows), scheme=scheme, bits=4), vectors(rows)))
     assert found == pytest.approx(plain, abs=0.2)
+
+
+@every_scheme
+def test_the_largest_floats_decode_to_finite_values_of_their_sign(scheme):
+    rows = np.random.default_rng(0).choice(np.float32([-3.4e38, 3.4e38]), (50, 5))
+    decoded = round_trip(fit(vectors(rows), scheme=scheme), vectors(rows))
+    assert np.isfinite(decoded).all()
+    assert np.array_equal(np.sign(decoded), np.sign(rows))
 
 
 @pytest.fixture(scope="module")

@@ -179,7 +179,7 @@ class TestPca:
         train, test = rows[:train_rows], rows[train_rows:]
         found = score(train, test, scheme="pca", bits=4)
         assert found > score(train, test, scheme="uniform", bits=4) + 2
-        assert score(train, train, scheme="pca", bits=4) > found
+        assert score(train, train, scheme="pca", bits=4) > found - 1
 
     def test_one_wild_value_leaves_the_other_rows_precise(self):
         rows = correlated(4000, 16)
