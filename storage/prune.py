@@ -11,7 +11,15 @@ from ..schemas.metadata import Metadata
 from .backend import is_partial
 from .builds import build_folders, metadata_file, no_such_build, read_metadata
 from .fits import saved_fits
-from .layout import SCRATCH_FOLDER, STATE_FOLDER, build_prefix, started_at, tidy
+from .layout import (
+    LEASES_FOLDER,
+    PINS_FOLDER,
+    SCRATCH_FOLDER,
+    STATE_FOLDER,
+    build_prefix,
+    started_at,
+    tidy,
+)
 from .leases import has_expired, is_running, leased_builds
 from .location import FileEntry, Location
 from .pins import is_pinned, pinned_builds
@@ -90,12 +98,13 @@ def prune(
         if reason != "running":
             removed.append(_remove_scratch(output, build.build_id, dry_run))
     for file in loose_files:
-        # A running build may be writing a partial file, or may yet need its fit.
-        is_state = is_partial(file.uri) and f"{STATE_FOLDER}/" in output.relative(file.uri)
-        if not running and (has_expired(file) or not is_state):
-            removed.append(Verdict(output.relative(file.uri), "abandoned", 1, file.size))
+        path = output.relative(file.uri)
+        # No lease covers the writing of a lease or a pin, so only age shows that it was abandoned.
+        is_unleased = path.startswith((LEASES_FOLDER, PINS_FOLDER))
+        if has_expired(file) if is_unleased else not running:
+            removed.append(Verdict(path, "abandoned", 1, file.size))
             if not dry_run:
-                Location(file.uri, output.filesystem).delete()
+                (output / path).delete()
     if not output.is_local:
         removed += _remove_temporary_folders(dry_run)
     if not dry_run:

@@ -127,8 +127,13 @@ def test_what_a_killed_build_left_is_removed(out, output, kill_a_build):
     before = tree(out)
     kill_a_build(output)
     save_fit(output, "print", {"codec": b"tables"})
-    Location(partial_path(f"{output}/metadata.json")).write(b"{")
+    for path in ("metadata.json", "_packmix/fits/0.fit", "_packmix/running/new"):
+        partial = Location(partial_path(f"{output}/{path}"))
+        partial.write(b"{")
     assert {verdict.reason for verdict in prune(output).removed} == {"abandoned"}
+    assert partial.stat(), "a build may be taking this lease just now"
+    os.utime(partial.uri, (1, 1))
+    prune(output)
     assert tree(out) == before
 
 
