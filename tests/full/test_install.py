@@ -1,0 +1,104 @@
+"""The main job, run far from the checkout with only the base dependencies."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import uv
+
+import packmix
+from packmix.pipelines.worker_wheel import write_worker_wheel
+
+ROOT = Path(__file__).parent.parent.parent
+UV = uv.find_uv_bin()
+
+
+def run(*command, cwd, env=None):
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def shard_checksums(output):
+    splits = json.loads((output / "metadata.json").read_text())["splits"]
+    return {name: [shard["sha256"] for shard in split["shards"]] for name, split in splits.items()}
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A repository of the files that git would commit, so nothing ignored can help an install."""
+    copy = tmp_path / "a checkout"
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m."]):
+        run(*git, *arguments, cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def expected_shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("expected")
+    run(sys.executable, ROOT / "examples/make_demo.py", folder, cwd=folder)
+    packmix.build(folder / "job.yaml")
+    return shard_checksums(folder / "out")
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_packmix_builds_verifies_reports_and_reads(
+    origin, checkout, expected_shards, tmp_path
+):
+    if origin == "wheel":
+        # This builds the wheel from a source distribution, so it proves both.
+        run(UV, "build", "--out-dir", tmp_path / "dist", cwd=checkout)
+        (requirement,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        checkout = checkout.rename(tmp_path / "repository")
+        requirement = f"packmix @ git+{checkout.as_uri()}"
+    lock = ROOT / "requirements/lock.txt"
+    run(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
+    run(UV, "pip", "install", "--python", "env", "-c", lock.as_uri(), requirement, cwd=tmp_path)
+    shutil.rmtree(checkout)
+
+    python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/packmix"
+    run(python, ROOT / "examples/make_demo.py", "demo", cwd=tmp_path)
+    run(command, "build", "demo/job.yaml", cwd=tmp_path)
+    assert shard_checksums(tmp_path / "demo/out") == expected_shards
+    run(python, "-m", "packmix", "verify", "demo/out", cwd=tmp_path)
+    run(command, "report", "demo/out", cwd=tmp_path)
+    assert "train rows back" in run(python, ROOT / "examples/read_demo.py", "demo", cwd=tmp_path)
+
+    # Workers get the same files from this install as from the editable one, so it lacks none.
+    code = "import pathlib, packmix.pipelines.worker_wheel as w"
+    staged = run(python, "-c", f"{code}; print(w.write_worker_wheel(pathlib.Path()))", cwd=tmp_path)
+    theirs = (tmp_path / staged.strip()).read_bytes()
+    assert theirs == write_worker_wheel(tmp_path).read_bytes()
+
+
+def test_run_local_sets_itself_up_once_and_works_from_any_folder(
+    checkout, expected_shards, tmp_path
+):
+    # What an interrupted set-up leaves behind.
+    (checkout / ".venv-base/bin").mkdir(parents=True)
+    (checkout / ".venv-base/bin/python").symlink_to(sys.executable)
+    environment = os.environ | {"PATH": f"{Path(UV).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = checkout / "run_local.sh"
+
+    assert "train rows back" in run(script, cwd=tmp_path, env=environment)
+    assert shard_checksums(checkout / "out/demo/out") == expected_shards
+    assert run("git", "status", "--porcelain", cwd=checkout) == ""
+
+    set_up_at = (checkout / ".venv-base/stamp").stat().st_mtime_ns
+    run(sys.executable, ROOT / "examples/make_demo.py", "mine", cwd=tmp_path)
+    run(script, "mine/job.yaml", "--set", "seed=1", cwd=tmp_path, env=environment)
+    shards = shard_checksums(tmp_path / "mine/out")
+    assert shards["train"] != expected_shards["train"]
+    assert (checkout / ".venv-base/stamp").stat().st_mtime_ns == set_up_at
+    assert subprocess.run([script, "no-such-job.yaml"], capture_output=True).returncode == 2
