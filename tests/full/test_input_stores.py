@@ -8,8 +8,7 @@ from packmix.schemas.errors import InputError
 from packmix.sources import large_pages, parquet_reader
 from packmix.storage.location import Location
 from tests.full.servers import gcs_server, proxy_to, s3_server
-from tests.sources.inputs import batches, listing, read, rows, scan, write
-from tests.sources.test_orca import write_orca
+from tests.sources.inputs import batches, listing, read, rows, scan, write, write_orca
 
 
 @pytest.fixture(scope="module", params=["s3", "gs"])

@@ -1,7 +1,10 @@
 """Writes small inputs, and reads them through the listing, the scan and the reader."""
 
+import io
+import json
 import pickle
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -46,3 +49,28 @@ def read(given, columns=None, **settings):
 
 def rows(given, columns=None, **settings):
     return read(given, columns, **settings).to_pylist()
+
+
+def orca_cell(array):
+    if array is None or isinstance(array, bytes):
+        return array
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, arr=array)
+    return buffer.getvalue()
+
+
+def write_orca(root, shape, *chunks):
+    """Writes a dataset with a scalar `id` and an array `x`, whose declared type is float32."""
+    declared = {
+        name: {
+            "feature_type": {"__enum__": f"FeatureType.{kind}"},
+            "dtype": {"__enum__": "DType.FLOAT32"},
+            "shape": dimensions,
+        }
+        for name, kind, dimensions in (("id", "SCALAR", []), ("x", "NDARRAY", shape))
+    }
+    for index, arrays in enumerate(chunks):
+        table = {"id": range(len(arrays)), "x": pa.array(map(orca_cell, arrays), pa.binary())}
+        write(root / f"chunk={index}" / "part-00000.snappy.parquet", table)
+    (root / "_orca_metadata").write_text(json.dumps(declared))
+    return root

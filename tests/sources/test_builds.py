@@ -11,8 +11,7 @@ import packmix
 from packmix.pipelines import build as build_module
 from tests.helpers import read_metadata, read_split, run_cli, shard_files, write_job
 
-from .inputs import write
-from .test_orca import write_orca
+from .inputs import write, write_orca
 
 
 def build(tmp_path, **job):

@@ -11,15 +11,7 @@ from packmix.schemas.errors import InputError
 from packmix.sources import orca
 from packmix.sources.npz import read_npz
 
-from .inputs import batches, listing, read, rows, scan, write
-
-
-def cell(array):
-    if array is None or isinstance(array, bytes):
-        return array
-    buffer = io.BytesIO()
-    np.savez_compressed(buffer, arr=array)
-    return buffer.getvalue()
+from .inputs import batches, listing, orca_cell, read, rows, scan, write_orca
 
 
 def raw_cell(header, data, compression=zipfile.ZIP_DEFLATED):
@@ -28,23 +20,6 @@ def raw_cell(header, data, compression=zipfile.ZIP_DEFLATED):
         np.lib.format.write_array_header_1_0(file, {"fortran_order": False, **header})
         file.write(data)
     return buffer.getvalue()
-
-
-def write_orca(root, shape, *chunks):
-    """Writes a dataset with a scalar `id` and an array `x`, whose declared type is float32."""
-    declared = {
-        name: {
-            "feature_type": {"__enum__": f"FeatureType.{kind}"},
-            "dtype": {"__enum__": "DType.FLOAT32"},
-            "shape": dimensions,
-        }
-        for name, kind, dimensions in (("id", "SCALAR", []), ("x", "NDARRAY", shape))
-    }
-    for index, arrays in enumerate(chunks):
-        table = {"id": range(len(arrays)), "x": pa.array(map(cell, arrays), pa.binary())}
-        write(root / f"chunk={index}" / "part-00000.snappy.parquet", table)
-    (root / "_orca_metadata").write_text(json.dumps(declared))
-    return root
 
 
 def test_the_golden_dataset(shared):
@@ -148,7 +123,7 @@ def test_cells_are_checked_before_they_inflate(header, data, compression, messag
 
 def test_a_damaged_cell_is_refused_or_read_right():
     array = np.arange(12, dtype=np.float32).reshape(3, 4)
-    intact, refused = cell(array), 0
+    intact, refused = orca_cell(array), 0
     for index in range(len(intact)):
         for flip in (1, 0x80, 0xFF):
             damaged = intact[:index] + bytes([intact[index] ^ flip]) + intact[index + 1 :]

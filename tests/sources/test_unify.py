@@ -8,9 +8,8 @@ import pytest
 
 from packmix.schemas.errors import InputError
 
-from .inputs import batches, read, rows, scan, write
+from .inputs import batches, read, rows, scan, write, write_orca
 from .kaldi_files import write_data_folder
-from .test_orca import write_orca
 
 TEXT_CODES = pa.dictionary(pa.int8(), pa.string())
 
