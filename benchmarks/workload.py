@@ -1,5 +1,6 @@
 """Generates the reference workload, and its variations."""
 
+import itertools
 import shutil
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,7 @@ Shape = Literal["vector", "scalar"]
 
 ROW_GROUP_ROWS = 50_000
 _MOST_ROW_GROUP_BYTES = 128 << 20
-_ROWS_PER_FILE = 500_000
+_MOST_FILE_ROWS = 1_000_000
 
 
 def reference(
@@ -23,6 +24,7 @@ def reference(
     width: int = 128,
     sources: int = 12,
     audio_bytes: int = 0,
+    files_per_source: int = 1,
 ) -> dict[str, Any]:
     """Writes the input below `folder`, unless it is already there, and returns its job.
 
@@ -30,9 +32,10 @@ def reference(
     proportion to `1 / k`.
     """
     root = Path(folder) / f"{shape}-{rows}x{width}-{sources}-sources-{audio_bytes}-audio"
+    root = root.with_name(f"{root.name}-{files_per_source}-files") if files_per_source > 1 else root
     if not (root / "data" / "_SUCCESS").exists():
         shutil.rmtree(root, ignore_errors=True)
-        _write(root / "data", shape, rows, width, sources, audio_bytes)
+        _write(root / "data", shape, rows, width, sources, audio_bytes, files_per_source)
     columns = ["features"] if shape == "vector" else ["f[0-9]*"]
     return {
         "input": str(root / "data"),
@@ -42,15 +45,18 @@ def reference(
     }
 
 
-def _write(data: Path, shape: Shape, rows: int, width: int, sources: int, audio: int) -> None:
+def _write(
+    data: Path, shape: Shape, rows: int, width: int, sources: int, audio: int, files: int
+) -> None:
     rng = np.random.default_rng(0)
     shares = np.cumsum(1 / np.arange(1, sources + 1))
     ends = np.round(shares / shares[-1] * rows).astype(int).tolist()
     group_rows = min(ROW_GROUP_ROWS, _MOST_ROW_GROUP_BYTES // (4 * width + audio))
     for source, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         (folder := data / f"source=s{source:04}").mkdir(parents=True)
-        for part, first in enumerate(range(start, end, _ROWS_PER_FILE)):
-            last = min(end, first + _ROWS_PER_FILE)
+        parts = max(files, -(-(end - start) // _MOST_FILE_ROWS))
+        cuts = [start + (end - start) * part // parts for part in range(parts + 1)]
+        for part, (first, last) in enumerate(itertools.pairwise(cuts)):
             schema = _rows(rng, range(0), shape, width, audio).schema
             with pq.ParquetWriter(folder / f"part-{part:03}.parquet", schema) as writer:
                 for at in range(first, last, group_rows):

@@ -61,7 +61,8 @@ def printable(text: str) -> str:
 
 
 def _amount(read: InputInfo) -> str:
-    return f"{count_of(read.rows, 'row')} in {count_of(read.files, 'file')}, {format_bytes(read.bytes)}"
+    files = count_of(read.files, "file")
+    return f"{count_of(read.rows, 'row')} in {files}, {format_bytes(read.bytes)}"
 
 
 def _features(metadata: Metadata) -> list[str]:

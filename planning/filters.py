@@ -30,6 +30,9 @@ def passes(condition: Condition, column: pa.Array) -> Mask:
         column, values = _comparable(column, texts)
         if condition.operator in _ORDERINGS:
             return _mask(_ordered(_ORDERINGS[condition.operator], column, values))
+        if pa.types.is_floating(column.type):
+            # Sets compare bits; adding zero turns -0 into 0.
+            column, values = (pc.add(each, pa.scalar(0, each.type)) for each in (column, values))
         found = _mask(pc.is_in(column, values))
     except pa.ArrowException:
         raise JobError(

@@ -41,12 +41,15 @@ class FitCodecs(beam.PTransform):
         super().__init__()
         if isinstance(pack, Plan):
             self._combine = _Fit((), pack.columns.groups, pack.train_rows_read)
+            self._never_empty = pack.train_rows_read > 0
         else:
             # Through the job's loader, for its checks and messages.
             self._combine = _Fit(load_job({"input": ".", "output": ".", "pack": pack}).pack)
+            self._never_empty = False
 
     def expand(self, batches: beam.PCollection[pa.RecordBatch]) -> beam.PCollection[Codecs]:
-        return batches | beam.CombineGlobally(self._combine)
+        combine = beam.CombineGlobally(self._combine)
+        return batches | (combine.without_defaults() if self._never_empty else combine)
 
 
 class _Fit(beam.CombineFn):

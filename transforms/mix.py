@@ -50,7 +50,7 @@ class MixRows(beam.PTransform):
     ) -> beam.PCollection[tuple[int, pa.RecordBatch]]:
         routes, activity = self._routes, activity_of(batches.pipeline)
         route = _Route(routes, self._flush_bytes, self._scratch, activity)
-        blocks = batches | "FirstPasses" >> beam.Map(_first_passes) | "Route" >> beam.ParDo(route)
+        blocks = batches | "Route" >> beam.ParDo(route)
         if routes.stream is not None and routes.stream.passes.max() > _MOST_PASSES_IN_PLACE:
             later = (
                 batches
@@ -62,16 +62,16 @@ class MixRows(beam.PTransform):
         return blocks | beam.GroupByKey() | "Order" >> beam.Map(_order, routes)
 
 
-def _first_passes(batch: pa.RecordBatch) -> _Draws:
+def _check_numbered(batch: pa.RecordBatch) -> None:
     if not {SPLIT, SOURCE, ROW} <= set(batch.schema.names):
         raise JobError(
             f"MixRows needs the columns {SPLIT}, {SOURCE} and {ROW}; read with ReadBatches, and "
             "keep them through your own steps"
         )
-    return batch, 0, _MOST_PASSES_IN_PLACE
 
 
 def _later_passes(batch: pa.RecordBatch, routes: Routes) -> Iterator[_Draws]:
+    _check_numbered(batch)
     passes = routes.passes(batch)
     if (most := int(passes.max(initial=0))) > _MOST_PASSES_IN_PLACE:
         repeated = batch.filter(passes > _MOST_PASSES_IN_PLACE)
@@ -94,8 +94,12 @@ class _Route(beam.DoFn):
         self._router = Router(self._routes, self._flush_bytes)
         self._file_name = f"{uuid.uuid4().hex}.blocks"
 
-    def process(self, draws: _Draws) -> Iterator[tuple[int, Any]]:
-        batch, start, stop = draws
+    def process(self, draws: Any) -> Iterator[tuple[int, Any]]:
+        """Takes a batch for its first passes, or a batch with the range of some later ones."""
+        batch, start, stop = (
+            draws if isinstance(draws, tuple) else (draws, 0, _MOST_PASSES_IN_PLACE)
+        )
+        _check_numbered(batch)
         for shard, block in self._router.add(batch, range(start, stop)):
             yield shard, self._send(block)
 

@@ -27,7 +27,7 @@ _Measured = dict[str, Measurements]
 
 class Packed(NamedTuple):
     batches: beam.PCollection[pa.RecordBatch]
-    # One element.
+    # One element, unless there are no batches.
     quality: beam.PCollection[QualityReport]
 
 
@@ -66,10 +66,10 @@ class PackFeatures(beam.PTransform):
         pack = beam.ParDo(_Pack(self._strata, self._carried), codecs)
         outputs = batches | "Pack" >> pack.with_outputs(_MEASURED, main="packed")
         outputs.packed.element_type = pa.RecordBatch
-        outputs[_MEASURED].element_type = beam.typehints.Any
+        outputs[_MEASURED].element_type = beam.typehints.Tuple[int, beam.typehints.Any]
         quality = (
             outputs[_MEASURED]
-            | "Merge" >> beam.CombineGlobally(_Merge())
+            | "Merge" >> beam.CombinePerKey(_Merge())
             | "Summarize" >> beam.Map(_summarize, codecs, self._strata)
         )
         return Packed(outputs.packed, quality)
@@ -98,13 +98,14 @@ class _Pack(beam.DoFn):
         self._carried = carried
 
     def start_bundle(self) -> None:
-        self._meters: dict[str, QualityMeter] = {}
+        self._meters: dict[str, QualityMeter] | None = None
 
     def process(self, batch: pa.RecordBatch, codecs: Any) -> Iterator[pa.RecordBatch]:
+        if self._meters is None:
+            self._meters = self._strata.meters(codecs)
         if not codecs:
             yield batch
             return
-        self._meters = self._meters or self._strata.meters(codecs)
         packed = {column for feature in codecs.values() for column in feature.group.columns}
         names = batch.schema.names
         if absent := sorted(packed.difference(names)):
@@ -121,13 +122,14 @@ class _Pack(beam.DoFn):
         yield result
 
     def finish_bundle(self) -> Iterator[Any]:
-        meters, self._meters = self._meters, {}
+        meters, self._meters = self._meters, None
+        if meters is None:
+            return
         for meter in meters.values():
             Metrics.counter("packmix", "saturated_values").inc(meter.saturated)
             Metrics.counter("packmix", "missing_values").inc(meter.missing)
-        if meters:
-            measured = {name: meter.measurements for name, meter in meters.items()}
-            yield beam.pvalue.TaggedOutput(_MEASURED, GlobalWindows.windowed_value(measured))
+        measured = {name: meter.measurements for name, meter in meters.items()}
+        yield beam.pvalue.TaggedOutput(_MEASURED, GlobalWindows.windowed_value((0, measured)))
 
 
 class _Merge(beam.CombineFn):
@@ -150,10 +152,9 @@ class _Merge(beam.CombineFn):
         return merged
 
 
-def _summarize(measured: Any, codecs: Any, strata: _Strata) -> QualityReport:
+def _summarize(keyed: tuple[int, Any], codecs: Any, strata: _Strata) -> QualityReport:
     features = {}
     for name, meter in strata.meters(codecs).items():
-        if name in measured:
-            meter.merge(measured[name])
+        meter.merge(keyed[1][name])
         features[name] = meter.summarize(strata.splits, strata.sources)
     return QualityReport(features=features)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import apache_beam as beam
 import pyarrow as pa
@@ -42,19 +43,13 @@ class ReadBatches(beam.PTransform):
         self._tasks = plan.train_tasks if train_only else plan.tasks
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[pa.RecordBatch]:
-        read = _Read(self._reader, activity_of(begin.pipeline))
-        return begin | "Tasks" >> Spread(self._tasks) | "Read" >> beam.ParDo(read)
+        read = partial(_read, self._reader, activity_of(begin.pipeline))
+        return begin | "Tasks" >> Spread(self._tasks, read, pa.RecordBatch)
 
 
-@beam.typehints.with_input_types(beam.typehints.Any)
-class _Read(beam.DoFn):
-    def __init__(self, reader: TaskReader, activity: Activity) -> None:
-        self._reader = reader
-        self._activity = activity
-
-    def process(self, task: Task) -> Iterator[pa.RecordBatch]:
-        for batch in self._reader.read(task):
-            Metrics.counter("packmix", "rows_read").inc(batch.num_rows)
-            Metrics.counter("packmix", "bytes_read").inc(batch.get_total_buffer_size())
-            yield batch
-            self._activity.advance(batch.num_rows)
+def _read(reader: TaskReader, activity: Activity, task: Task) -> Iterator[pa.RecordBatch]:
+    for batch in reader.read(task):
+        Metrics.counter("packmix", "rows_read").inc(batch.num_rows)
+        Metrics.counter("packmix", "bytes_read").inc(batch.get_total_buffer_size())
+        yield batch
+        activity.advance(batch.num_rows)

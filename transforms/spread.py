@@ -1,42 +1,48 @@
 """Deals a launcher's list of work out to workers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
 
 
 class Spread(beam.PTransform):
-    """Emits each item once, after a shuffle that lets workers share them.
+    """Emits all that `work` yields for each item, after a shuffle that lets workers share them.
 
     Keying by position makes the local runner deal the items in turn, which balances a list that
     is sorted by size.
     """
 
-    def __init__(self, items: Sequence[Any]) -> None:
+    def __init__(
+        self, items: Sequence[Any], work: Callable[[Any], Iterable[Any]], yields: type
+    ) -> None:
         super().__init__()
-        self._items = items
+        self._items, self._work, self._yields = items, work, yields
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Any]:
-        return (
-            begin
-            | beam.Create([_Items(self._items)], reshuffle=False)
-            | beam.FlatMap(_numbered)
-            | beam.GroupByKey()
-            | beam.FlatMap(_only_value)
-        )
+        work = beam.ParDo(_Work(self._work)).with_output_types(self._yields)
+        numbered = begin | beam.Impulse() | "List" >> beam.ParDo(_List(self._items))
+        return numbered | beam.GroupByKey() | "Work" >> work
 
 
-class _Items:
-    """Hides the items from Beam's type inference, and lets them share what they have in common."""
+class _Item:
+    """Beam pickles this whole, where it would walk a tuple value by value."""
 
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _List(beam.DoFn):
     def __init__(self, items: Sequence[Any]) -> None:
-        self.items = items
+        self._items = items
+
+    def process(self, _: bytes) -> Iterator[tuple[int, Any]]:
+        return enumerate(map(_Item, self._items))
 
 
-def _numbered(items: _Items) -> Iterable[tuple[int, _Items]]:
-    return ((position, _Items([item])) for position, item in enumerate(items.items))
+class _Work(beam.DoFn):
+    def __init__(self, work: Callable[[Any], Iterable[Any]]) -> None:
+        self._work = work
 
-
-def _only_value(group: tuple[int, Iterable[_Items]]) -> Iterable[Any]:
-    return next(iter(group[1])).items
+    def process(self, group: tuple[int, Iterable[Any]]) -> Iterable[Any]:
+        return self._work(next(iter(group[1])).value)

@@ -70,7 +70,7 @@ class WriteShards(beam.PTransform):
         return (
             shards
             | "Shards" >> beam.Map(_write_shard, writer, codecs)
-            | "Gather" >> beam.CombineGlobally(_Gather())
+            | "Gather" >> beam.CombinePerKey(_Gather())
             | "Manifest" >> beam.Map(_write_manifest, writer, codecs, quality)
         )
 
@@ -97,7 +97,9 @@ class _Written:
     schema: bytes = b""
 
 
-def _write_shard(shard: tuple[int, pa.RecordBatch], writer: _Writer, codecs: Any) -> _Written:
+def _write_shard(
+    shard: tuple[int, pa.RecordBatch], writer: _Writer, codecs: Any
+) -> tuple[int, _Written]:
     number, rows = shard
     index = writer.routes.split_of(number)
     split, table = writer.splits[index], pa.Table.from_batches([rows])
@@ -118,7 +120,7 @@ def _write_shard(shard: tuple[int, pa.RecordBatch], writer: _Writer, codecs: Any
     Metrics.counter("packmix", "rows_written").inc(rows.num_rows)
     Metrics.counter("packmix", "bytes_written").inc(file.bytes)
     writer.activity.advance(rows.num_rows)
-    return _Written(
+    return 0, _Written(
         {number: ShardInfo(**file.model_dump(), rows=rows.num_rows, **footer)},
         {index: np.bincount(rows.column(SOURCE).to_numpy(), minlength=writer.sources)},
         observe_columns(table),
@@ -150,8 +152,8 @@ class _Gather(beam.CombineFn):
         return whole
 
 
-def _write_manifest(written: _Written, writer: _Writer, codecs: Any, quality: Any) -> int:
-    output, prefix = writer.output, writer.prefix
+def _write_manifest(keyed: tuple[int, _Written], writer: _Writer, codecs: Any, quality: Any) -> int:
+    written, output, prefix = keyed[1], writer.output, writer.prefix
     with writer.activity.writing():
         manifest = Manifest(
             shards=written.shards,

@@ -1,0 +1,99 @@
+"""What a build is compared with. Each runs as a process, and prints the seconds of its work."""
+
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_FAISS_TRAINING_ROWS = 100_000
+_SHARD_ROWS = 800_000
+
+
+def files_of(folder: Path) -> list[Path]:
+    return sorted(folder.rglob("*.parquet"))
+
+
+def scan(folder: Path) -> None:
+    """Decodes every column on one thread. Cache-sized batches beat whole row groups."""
+    for path in files_of(folder):
+        file = pq.ParquetFile(path)
+        group = file.metadata.row_group(0)
+        rows = max(16, (4 << 20) * group.num_rows // group.total_byte_size)
+        for _ in file.iter_batches(rows, use_threads=False):
+            pass
+
+
+def faiss_script(folder: Path) -> None:
+    """Loads everything, packs with SQ4, mixes at beta 0.5 and writes Parquet, on every core."""
+    import faiss
+
+    tables = [pq.read_table(source) for source in sorted(folder.glob("source=*"))]
+    table = pa.concat_tables(tables)
+    width = table.schema.field("features").type.list_size
+    chunks = [c.flatten().to_numpy().reshape(-1, width) for c in table["features"].chunks]
+    quantizer = faiss.ScalarQuantizer(width, faiss.ScalarQuantizer.QT_4bit)
+    step = max(1, table.num_rows // _FAISS_TRAINING_ROWS)
+    quantizer.train(np.concatenate([chunk[::step] for chunk in chunks]))
+    codes = np.concatenate([quantizer.compute_codes(chunk) for chunk in chunks])
+
+    rng = np.random.default_rng(0)
+    sizes = np.array([each.num_rows for each in tables])
+    quotas = np.round(np.sqrt(sizes) / np.sqrt(sizes).sum() * sizes.sum()).astype(int)
+    sources = zip(np.cumsum(sizes) - sizes, sizes, quotas, strict=True)
+    order = np.concatenate([first + np.resize(rng.permutation(n), q) for first, n, q in sources])
+    rng.shuffle(order)
+
+    packed = pa.Array.from_buffers(
+        pa.binary(codes.shape[1]), len(codes), [None, pa.py_buffer(codes)]
+    )
+    table = table.drop_columns(["features"]).append_column("features", packed).combine_chunks()
+    (output := folder.parent / "faiss").mkdir(exist_ok=True)
+    for start in range(0, len(order), _SHARD_ROWS):
+        shard = table.take(order[start : start + _SHARD_ROWS])
+        pq.write_table(shard, output / f"{start}.parquet", compression="none", use_dictionary=False)
+
+
+def approximate_quantiles(folder: Path) -> None:
+    """Clips at Beam's `ApproximateQuantiles`, and packs 4-bit codes with whole-array NumPy."""
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import PipelineOptions
+    from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+    from apache_beam.transforms.stats import ApproximateQuantiles
+
+    (output := folder.parent / "quantiles").mkdir(exist_ok=True)
+
+    def matrix(path: str) -> np.ndarray:
+        table = pq.read_table(path, partitioning=None).drop_columns(["id", "label"])
+        return np.stack([column.to_numpy() for column in table.columns], axis=1)
+
+    def value_batches(path: str) -> Iterator[list[float]]:
+        values = matrix(path).ravel()
+        return (values[at : at + 131_072].tolist() for at in range(0, len(values), 131_072))
+
+    def pack(path: str, quantiles: list[float]) -> None:
+        low, high = quantiles[5], quantiles[994]
+        codes = np.rint((np.clip(matrix(path), low, high) - low) / (high - low) * 15).astype("u1")
+        data = np.ascontiguousarray(codes[:, ::2] << 4 | codes[:, 1::2])
+        packed = pa.Array.from_buffers(
+            pa.binary(data.shape[1]), len(data), [None, pa.py_buffer(data)]
+        )
+        pq.write_table(pa.table({"features": packed}), output / Path(path).parent.name)
+
+    # It is bound by the GIL, so processes suit it best.
+    options = PipelineOptions(["--direct_num_workers=0", "--direct_running_mode=multi_processing"])
+    with beam.Pipeline(FnApiRunner(), options) as pipeline:
+        paths = pipeline | beam.Create(list(map(str, files_of(folder))))
+        values = paths | beam.FlatMap(value_batches)
+        quantiles = values | ApproximateQuantiles.Globally(1000, input_batched=True)
+        _ = paths | beam.Map(pack, beam.pvalue.AsSingleton(quantiles))
+
+
+if __name__ == "__main__":
+    peers = {each.__name__: each for each in (scan, faiss_script, approximate_quantiles)}
+    started = time.perf_counter()
+    peers[sys.argv[1]](Path(sys.argv[2]))
+    print(time.perf_counter() - started)

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from packmix import JobError
+from packmix.planning.shards import SplitSize, check_shard_count, plan_split
+from packmix.planning.tasks import plan_shuffle, shuffle_notices
+from packmix.schemas.job import ShardSpec
+
+
+def split_of(rows, row_bytes, name="train", /, **spec):
+    size = SplitSize(np.array([0, rows]), np.array([0.0, rows * row_bytes]))
+    return plan_split(name, 3, size, True, 3, ShardSpec(**spec))
+
+
+@pytest.mark.parametrize("rows", [1, 63, 10_000, 2_000_000, 10**11])
+@pytest.mark.parametrize("row_bytes", [5, 80, 1 << 20, 100 << 20])
+def test_default_shards_stay_within_their_size(rows, row_bytes):
+    split = split_of(rows, row_bytes)
+    assert split.shard_rows % split.row_group_rows == 0
+    assert min(split.shard_rows, rows) * row_bytes <= max(64e6, row_bytes)
+    assert split.shards <= 1 + 2 * rows * row_bytes / 64e6
+    assert min(split.row_group_rows, rows) * row_bytes <= max(1 << 20, row_bytes)
+
+
+@pytest.mark.parametrize("shard_rows", [1, 100, 1000, 65_536, 10_007])
+def test_a_given_row_count_is_kept_exactly(shard_rows):
+    split = split_of(1_000_000, 80, rows=shard_rows)
+    assert split.shard_rows == shard_rows
+    assert shard_rows % split.row_group_rows == 0
+    assert split.row_group_rows >= min(shard_rows, 512)
+
+
+def test_a_run_of_large_rows_in_an_ordered_split_shrinks_its_shards():
+    size = SplitSize(np.array([0, 2000, 10_002_000]), np.array([0, 2e9, 2.1e9]))
+    assert plan_split("test", 1, size, False, 3, ShardSpec()).shard_rows * 1e6 <= 128e6
+
+
+def test_oversized_and_countless_shards_are_refused_with_a_size_that_works():
+    with pytest.raises(JobError, match="set it to 512 or fewer"):
+        split_of(10_000, 1 << 20, rows=5000)
+    with pytest.raises(JobError, match=r"set shards\.rows to 101 or more"):
+        check_shard_count([split_of(10**8, 80, rows=10)])
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", "CON", "Train", ""])
+def test_a_split_name_from_the_data_is_never_a_path(name):
+    assert split_of(5, 5, name).folder == "split-3"
+
+
+def test_the_plan_warns_once_blocks_are_small():
+    def notices(shards):
+        return shuffle_notices(plan_shuffle(shards * 4e8, shards * 64e6, shards), shards)
+
+    assert not notices(10_000)
+    assert "20,000 shards" in notices(20_000)[0].message
