@@ -163,10 +163,8 @@ def test_the_omnilingual_layout(tmp_path):
         assert [clip[:n].tolist() for clip, n in clips] == [audio[text] for text in batch["text"]]
 
 
-@pytest.mark.parametrize(
-    ("kind", "packed"),
-    [("orca", True), ("orca", False), ("tensor", True), ("tensor", False), ("permuted", False)],
-)
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("kind", ["orca", "tensor", "permuted"])
 def test_fixed_shape_arrays_load_in_their_shape(tmp_path, kind, packed):
     arrays = np.random.default_rng(0).random((20, 2, 3), np.float32)
     if kind == "orca":
