@@ -46,4 +46,5 @@ def _feistel(values: Hashes, bits: Hashes, key: Hashes) -> Hashes:
             noise >>= 32
             half += noise
             half &= mask
-    return (high << low_bits) | low
+    low |= high << low_bits
+    return np.asarray(low, np.uint64)

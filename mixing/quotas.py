@@ -101,7 +101,7 @@ class Apportionment:
         """The total at which every unrounded quota has reached its source's rows plus `extra`."""
         level = max(Fraction(self._rows[s] + extra, self._weights[s]) for s in self._weighted)
         wanted = ((source, level * self._weights[source]) for source in self._weighted)
-        return sum((min(rows, self._caps.get(s, rows)) for s, rows in wanted), Fraction())
+        return Fraction(sum(min(rows, self._caps.get(s, rows)) for s, rows in wanted))
 
     def _passes_for(self, total: int) -> float:
         """A cap, in hundredths of a pass, under which `total` rows fit."""

@@ -11,11 +11,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
+from apache_beam.portability.python_urns import EMBEDDED_PYTHON
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 from threadpoolctl import threadpool_limits
 
 from ..schemas.errors import JobError, suggest
+from ..transforms.activity import Activity
 
 # `DirectRunner` itself would first try to download another runner.
 _LOCAL_RUNNER = re.compile(r"(.*\.)?(direct|fnapi|switchingdirect)(runner)?", re.IGNORECASE)
@@ -65,7 +67,12 @@ def local_engine(options: PipelineOptions) -> FnApiRunner:
 
 
 @contextmanager
-def local_conditions() -> Iterator[None]:
+def local_conditions(activity: Activity) -> Iterator[None]:
+    class WatchedWorker(worker_handlers.EmbeddedWorkerHandler):  # type: ignore[misc]
+        def push(self, request: Any) -> Any:
+            with activity.bundle():
+                return super().push(request)
+
     with ExitStack() as restore:
         restore.enter_context(_ONE_PIPELINE_AT_A_TIME)
         # The workers already fill the cores.
@@ -79,6 +86,10 @@ def local_conditions() -> Iterator[None]:
         timer = worker_handlers.DATA_BUFFER_TIME_LIMIT_MS
         restore.callback(setattr, worker_handlers, "DATA_BUFFER_TIME_LIMIT_MS", timer)
         worker_handlers.DATA_BUFFER_TIME_LIMIT_MS = 0
+        use_worker = worker_handlers.WorkerHandler.register_environment(EMBEDDED_PYTHON, None)
+        restore.callback(use_worker, worker_handlers.EmbeddedWorkerHandler)
+        use_worker(WatchedWorker)
+        restore.callback(activity.stop)
         yield
 
 

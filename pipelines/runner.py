@@ -1,8 +1,9 @@
 """Runs a build's pipelines, here or on a cluster, and turns their failures into plain errors."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import apache_beam as beam
@@ -35,7 +36,7 @@ class Runner:
     ) -> None:
         """Runs one pipeline to its end."""
         activity = Activity(on_progress)
-        with local_conditions() if self.is_local else nullcontext():
+        with local_conditions(activity) if self.is_local else _without_worker_tracebacks():
             try:
                 pipeline = self._new_pipeline(name)
                 activity.watch(pipeline)
@@ -44,9 +45,8 @@ class Runner:
                 result = pipeline.run(test_runner_api=False)
                 self._wait(name, result)
             except Exception as error:
-                raise plain_error(error, name) from error
-            finally:
-                activity.stop()
+                cause = activity.failure or error
+                raise plain_error(cause, name) from cause
         self.counters[name] = _counters(result)
 
     def _new_pipeline(self, name: str) -> beam.Pipeline:
@@ -81,16 +81,31 @@ def open_runner(
 ) -> Iterator[Runner]:
     """Checks Beam's options, before anything is written. Workers will use `paths` and `extras`."""
     arguments = ["--dry_run=true" if each == "--dry_run" else each for each in beam_args]
-    try:
-        options = PipelineOptions(arguments)
-        if is_local := is_local_runner(options.view_as(pipeline_options.StandardOptions).runner):
-            options = local_options(arguments)
-        else:
-            options.get_all_options()
-    except SystemExit:
-        raise JobError("a Beam option has no value, or a wrong one; see the line above") from None
-    with nullcontext() if is_local else prepare_remote(options, paths, extras):
+    with ExitStack() as staged:
+        try:
+            options = PipelineOptions(arguments)
+            is_local = is_local_runner(options.view_as(pipeline_options.StandardOptions).runner)
+            if is_local:
+                options = local_options(arguments)
+            else:
+                staged.enter_context(prepare_remote(options, paths, extras))
+        except SystemExit:
+            raise JobError("a Beam option has no value, or a wrong one; see above") from None
         yield Runner(options, is_local)
+
+
+@contextmanager
+def _without_worker_tracebacks() -> Iterator[None]:
+    """Portable runners log a job's errors, and packmix's own are reported more plainly."""
+
+    def is_foreign(record: logging.LogRecord) -> bool:
+        return f"{PackmixError.__module__}." not in record.getMessage()
+
+    logging.root.addFilter(is_foreign)
+    try:
+        yield
+    finally:
+        logging.root.removeFilter(is_foreign)
 
 
 def _counters(result: Any) -> dict[str, int]:

@@ -14,7 +14,6 @@ from ..planning.stored_codecs import Codecs, codec_path, read_codecs, write_code
 from ..quantize.feature import FittedFeature
 from ..storage.location import Location
 from ..storage.publish import Attempt
-from ..transforms.activity import Activity, activity_of
 from ..transforms.fit import FitCodecs
 from ..transforms.keys import CheckKeys
 from ..transforms.mix import MixRows
@@ -92,7 +91,7 @@ class Stages:
                 columns = preprocessing.applied_columns
             batches = pipeline | ReadBatches(plan, train_only=True, columns=columns)
             codecs = self._preprocessed(batches, preprocessing) | FitCodecs(plan)
-            _ = codecs | "Save" >> beam.Map(_save_codecs, output, prefix, activity_of(pipeline))
+            _ = codecs | "Save" >> beam.Map(lambda fitted: write_codecs(output, prefix, fitted))
 
         self._run("fit", "Fitting codecs", plan.train_rows_read, add_steps)
         return {

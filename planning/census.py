@@ -183,7 +183,7 @@ def _constant_cell(piece: Piece, classifier: Classifier) -> Cell | None:
     row = {"": pa.nulls(1)} | {name: pa.array([constants[name]], pa.string()) for name in names}
     table = classifier.table_of(constants)
     codes, cells = classifier.classify(pa.record_batch(row), table, piece.file.uri)
-    return cells[codes[0]]
+    return cells[int(codes[0])]
 
 
 def _folder_key(constants: Constants, by: Sequence[str]) -> Key:

@@ -21,9 +21,11 @@ from ..schemas.columns import LENGTH_SUFFIX, MASK, RESERVED_PREFIX
 from ..schemas.errors import InputError, JobError, suggest
 from ..schemas.job import Job, PackSpec, QualityLimits
 from ..sources.arrow_types import decoded, rewrite
+from ..sources.scan import Piece
 
 # The guess for a column that preprocessing makes, whose size no footer gives.
 _UNKNOWN_ROW_BYTES = 16
+_SIZES_PER_STEP = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,20 @@ class SizeModel:
             else:
                 per_row += ratio * _row_bytes(columns.schema.field(name).type)
         return cls(model[0], model[1], per_row)
+
+    def row_bytes(self, pieces: Sequence[Piece]) -> tuple[list[float], list[float]]:
+        """Returns the bytes read, and the bytes stored, for a row of each piece."""
+        read: list[float] = []
+        stored: list[float] = []
+        step = max(1, _SIZES_PER_STEP // len(self.read))
+        for start in range(0, len(pieces), step):
+            some = pieces[start : start + step]
+            sizes = np.array([piece.column_bytes for piece in some])
+            rows = np.array([piece.rows for piece in some])
+            # Not a matrix product, whose rounding would depend on the CPU and move shard cuts.
+            read += ((sizes * self.read).sum(axis=1) / rows).tolist()
+            stored += ((sizes * self.stored).sum(axis=1) / rows + self.stored_per_row).tolist()
+        return read, stored
 
 
 def _row_bytes(kind: pa.DataType) -> float:

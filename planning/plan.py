@@ -89,7 +89,7 @@ def make_plan(
 ) -> Plan:
     model = SizeModel.of(columns, scan.schema, read_columns)
     pieces = [part.piece for part in census.parts]
-    row_bytes = [p.column_bytes @ model.stored / p.rows + model.stored_per_row for p in pieces]
+    read_row_bytes, row_bytes = model.row_bytes(pieces)
     cell_rows = _count_cells(job, census, classifier)
     mix = MixSpec() if job.mix == "none" else job.mix
     train = _train_sources(census, classifier.train, row_bytes)
@@ -123,7 +123,7 @@ def make_plan(
     ]
     check_shard_count(splits)
 
-    read_bytes = [p.piece.column_bytes @ model.read * (p.rows / p.piece.rows) for p in census.parts]
+    read_bytes = [size * part.rows for size, part in zip(read_row_bytes, census.parts, strict=True)]
     shuffled_shards = splits[0].shards if shuffled else 0
     stored_bytes = sum(split.estimated_bytes for split in splits)
     shuffle = plan_shuffle(math.fsum(read_bytes), stored_bytes, shuffled_shards)

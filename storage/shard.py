@@ -2,8 +2,9 @@
 
 import base64
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,16 +44,12 @@ def encode_shard(
     which Parquet stores alike.
     """
     leaves = _leaf_columns(table.schema)
-    paths = [leaf.path for leaf in leaves]
-    # Codes do not compress, and a dictionary of numbers costs more time than it saves space.
-    compression = {path: "none" if path in codec_fingerprints else "zstd" for path in paths}
-    text = [leaf.path for leaf in leaves if leaf.logical_type.type == "STRING"]
     starts = range(0, table.num_rows, row_group_rows)
     # Offsets are known only once the footer is written, so checksums overwrite a placeholder.
     placeholder = b"?" * (CHECKSUM_DIGITS * len(starts) * len(leaves))
     sink = pa.BufferOutputStream()
-    options = {"compression": compression, "use_dictionary": text, "write_statistics": False}
-    with pq.ParquetWriter(sink, table.schema, **options) as writer:
+    options = _encodings(leaves, codec_fingerprints)
+    with pq.ParquetWriter(sink, table.schema, write_statistics=False, **options) as writer:
         for start in starts:
             writer.write_table(table.slice(start, row_group_rows).combine_chunks(), row_group_rows)
         codecs = json.dumps(dict(codec_fingerprints), sort_keys=True)
@@ -73,6 +70,26 @@ def encode_shard(
     at = bytes(tail).index(placeholder, bytes(tail).rindex(CHECKSUMS_KEY))
     tail[at : at + len(checksums)] = checksums
     return EncodedShard(data, footer_bytes, checksum(tail))
+
+
+def _encodings(leaves: Sequence[pq.ColumnSchema], packed: Container[str]) -> dict[str, Any]:
+    """Chooses what loads fastest without costing much space."""
+    compression, dictionary, delta = {}, [], {}
+    for leaf in leaves:
+        logical, in_list = json.loads(leaf.logical_type.to_json()), leaf.max_repetition_level > 0
+        signed = logical["Type"] == "None" or logical.get("isSigned")
+        # Codes do not compress.
+        compression[leaf.path] = "none" if leaf.path in packed else "zstd"
+        # Parquet widens bytes, such as audio's, to 32 bits; a dictionary narrows them again.
+        if logical["Type"] == "String" or (in_list and logical.get("bitWidth") == 8):
+            dictionary.append(leaf.path)
+        elif leaf.physical_type in ("INT32", "INT64") and signed and not in_list:
+            delta[leaf.path] = "DELTA_BINARY_PACKED"
+    # Two leaves can share a dotted path, and then an option reaches both.
+    for path, count in Counter(leaf.path for leaf in leaves).items():
+        if count > 1:
+            delta.pop(path, None)
+    return {"compression": compression, "use_dictionary": dictionary, "column_encoding": delta}
 
 
 def _leaf_columns(schema: pa.Schema) -> list[pq.ColumnSchema]:

@@ -24,8 +24,9 @@ class Activity:
         self._on_progress = on_progress
         self._token = uuid.uuid4().hex
         self._changed = threading.Condition()
-        self._writers = 0
+        self._running = 0
         self._stopped = False
+        self.failure: Exception | None = None
         _BY_TOKEN[self._token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,27 +43,32 @@ class Activity:
             self._on_progress(rows)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def bundle(self) -> Iterator[None]:
+        """Surrounds one worker's bundle. The first to fail stops the others."""
         with self._changed:
             if self._stopped:
                 raise StoppedError
-            self._writers += 1
+            self._running += 1
         try:
             yield
+        except Exception as error:
+            with self._changed:
+                self.failure, self._stopped = self.failure or error, True
+            raise
         finally:
             with self._changed:
-                self._writers -= 1
+                self._running -= 1
                 self._changed.notify_all()
 
     def stop(self) -> None:
-        """Returns once no worker can write any more.
+        """Returns once no worker is running.
 
-        When one thread fails, the local runner raises at once and leaves the others running. They
-        would write into a folder that the launcher has already removed.
+        When one thread fails, the local runner leaves the others running. They would write into a
+        folder that the launcher has already removed.
         """
         with self._changed:
             self._stopped = True
-            self._changed.wait_for(lambda: not self._writers)
+            self._changed.wait_for(lambda: not self._running)
 
 
 def activity_of(pipeline: Any) -> Activity:

@@ -102,6 +102,7 @@ class _Route(beam.DoFn):
         _check_numbered(batch)
         for shard, block in self._router.add(batch, range(start, stop)):
             yield shard, self._send(block)
+            self._activity.advance(0)
 
     def finish_bundle(self) -> Iterator[Any]:
         for shard, block in self._router.flush():
@@ -112,8 +113,7 @@ class _Route(beam.DoFn):
         if self._scratch is None:
             return bytes(data)
         path = os.path.join(self._scratch, self._file_name)
-        with self._activity.writing():
-            return path, attempt("write", path, lambda: _append(path, data), retry=False), data.size
+        return path, attempt("write", path, lambda: _append(path, data), retry=False), data.size
 
 
 def _append(path: str, data: pa.Buffer) -> int:

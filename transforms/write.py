@@ -115,8 +115,7 @@ def _write_shard(
         data = encoded.data
         footer = {"footer_bytes": encoded.footer_bytes, "footer_xxh3": encoded.footer_xxh3}
     name = f"{number - writer.routes.first_shards[index]:05d}.{writer.format}"
-    with writer.activity.writing():
-        file = write_file(writer.output, f"{writer.prefix}/{split.folder}/{name}", data)
+    file = write_file(writer.output, f"{writer.prefix}/{split.folder}/{name}", data)
     Metrics.counter("packmix", "rows_written").inc(rows.num_rows)
     Metrics.counter("packmix", "bytes_written").inc(file.bytes)
     writer.activity.advance(rows.num_rows)
@@ -154,17 +153,16 @@ class _Gather(beam.CombineFn):
 
 def _write_manifest(keyed: tuple[int, _Written], writer: _Writer, codecs: Any, quality: Any) -> int:
     written, output, prefix = keyed[1], writer.output, writer.prefix
-    with writer.activity.writing():
-        manifest = Manifest(
-            shards=written.shards,
-            source_rows=[rows.tolist() for _, rows in sorted(written.source_rows.items())],
-            column_facts=written.facts,
-            features=write_codecs(output, prefix, codecs),
-            notices=tuple(notice for feature in codecs.values() for notice in feature.notices),
-            files={
-                "arrow_schema": write_file(output, f"{prefix}/schema.arrows", written.schema),
-                "quality": write_file(output, f"{prefix}/quality.json", quality.to_bytes()),
-            },
-        )
-        (output / prefix / MANIFEST_FILE).write(manifest.model_dump_json().encode())
+    manifest = Manifest(
+        shards=written.shards,
+        source_rows=[rows.tolist() for _, rows in sorted(written.source_rows.items())],
+        column_facts=written.facts,
+        features=write_codecs(output, prefix, codecs),
+        notices=tuple(notice for feature in codecs.values() for notice in feature.notices),
+        files={
+            "arrow_schema": write_file(output, f"{prefix}/schema.arrows", written.schema),
+            "quality": write_file(output, f"{prefix}/quality.json", quality.to_bytes()),
+        },
+    )
+    (output / prefix / MANIFEST_FILE).write(manifest.model_dump_json().encode())
     return len(written.shards)
