@@ -103,6 +103,17 @@ def proxy_to(store):
         yield ProxiedStore(store.scheme, port)
 
 
+@contextmanager
+def proxied_server(scheme):
+    """Starts the "s3" or "gs" server behind the proxy."""
+    if scheme == "gs":
+        with gcs_server() as store:
+            yield store
+    else:
+        with s3_server() as direct, proxy_to(direct) as store:
+            yield store
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind((HOST, 0))

@@ -17,7 +17,7 @@ from packmix.storage.location import Location
 from packmix.storage.prune import prune
 from packmix.storage.remote import ArrowBackend
 from packmix.storage.verify import verify
-from tests.full.servers import gcs_server, proxy_to, s3_server
+from tests.full.servers import proxied_server
 from tests.storage.builds import contents, publish_build
 from tests.storage.conftest import kill_a_build  # noqa: F401
 from tests.storage.contract import StorageContract, names
@@ -29,12 +29,8 @@ OUTAGE = 3
 
 @pytest.fixture(scope="module", params=["s3", "gs"])
 def store(request):
-    if request.param == "gs":
-        with gcs_server() as server:
-            yield server
-    else:
-        with s3_server() as direct, proxy_to(direct) as server:
-            yield server
+    with proxied_server(request.param) as server:
+        yield server
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from packmix.storage.builds import read_metadata
 from packmix.storage.location import Location
 from packmix.storage.prune import prune
 from packmix.storage.verify import verify
-from tests.full.servers import gcs_server, proxy_to, s3_server
+from tests.full.servers import proxied_server
 from tests.helpers import run_cli, write_job, write_table
 from tests.storage.builds import tree
 
@@ -147,7 +147,6 @@ def test_a_build_killed_at_any_step(data, undisturbed, tmp_path):
         assert left == copies | {info.path for info in rerun.metadata.all_files()}
         assert os.listdir(out / "builds") == [rerun.metadata.build_id]
         shutil.rmtree(out)
-    print(f"killed at {len(outcomes)} steps")
     assert len(outcomes) >= 30
     assert set(outcomes) == {(False, False), (False, True), (True, False)}
 
@@ -278,10 +277,7 @@ def test_verify_fails_on_a_flipped_bit(out):
 
 @pytest.fixture(params=["s3", "gs"])
 def store(request, monkeypatch):
-    with contextlib.ExitStack() as servers:
-        server = servers.enter_context(s3_server() if request.param == "s3" else gcs_server())
-        if request.param == "s3":
-            server = servers.enter_context(proxy_to(server))
+    with proxied_server(request.param) as server:
         for name, value in server.environment.items():
             monkeypatch.setenv(name, value)
         yield server
