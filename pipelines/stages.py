@@ -129,8 +129,3 @@ class Stages:
         """Runs a pipeline that will read and write `rows` rows in all."""
         with self.progress.stage(title, rows) as advance:
             self.runner.run(name, add_steps, advance)
-
-
-def _save_codecs(codecs: Any, output: Location, prefix: str, activity: Activity) -> None:
-    with activity.writing():
-        write_codecs(output, prefix, codecs)
