@@ -18,14 +18,15 @@ def main(path: str) -> None:
     train = ds.to_tensorflow("train", epochs=None, **options)
     valid = ds.to_tensorflow("valid", **options)
 
-    embedding = keras.Input((ds.codec("embedding").width,))
+    embedding = keras.Input((ds.codec("embedding").width,), name="embedding")
     model = keras.Model({"embedding": embedding}, keras.layers.Dense(10)(embedding))
     model.compile(
         optimizer=keras.optimizers.SGD(0.1),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         weighted_metrics=["accuracy"],
     )
-    model.fit(train, epochs=EPOCHS, steps_per_epoch=ds.num_rows("train") // BATCH_SIZE, verbose=2)
+    steps = ds.num_rows("train") // BATCH_SIZE
+    model.fit(train, epochs=EPOCHS, steps_per_epoch=steps, shuffle=False, verbose=2)
     _, accuracy = model.evaluate(valid, verbose=0)
     print(f"accuracy {accuracy:.3f}")
 

@@ -10,7 +10,7 @@ from .state import Position, load_state, save_state
 from .stream import Stream, step_range
 
 
-class Sized:
+class EpochCounts:
     """What every kind of loader tells about its epochs."""
 
     _stream: Stream
@@ -48,7 +48,7 @@ class Sized:
         return True
 
 
-class Batches(Sized, Iterator[Any]):
+class Batches(EpochCounts, Iterator[Any]):
     """Yields one rank's batches. It reads nothing until the first is asked for.
 
     An error leaves the position where it was, so asking again retries the same batch.

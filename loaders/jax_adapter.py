@@ -13,7 +13,7 @@ from etils import epath
 
 from ..schemas.column_facts import ColumnFacts
 from ..schemas.errors import JobError
-from .batches import Batches, Sized, first_position
+from .batches import Batches, EpochCounts, first_position
 from .device import DevicePlan
 from .state import Position
 from .stream import Stream
@@ -41,7 +41,7 @@ def to_jax(
     return JaxIterator(stream, facts, postprocessor)
 
 
-class JaxIterator(Sized, dataset_iterator.DatasetIterator):  # type: ignore[misc]
+class JaxIterator(EpochCounts, dataset_iterator.DatasetIterator):  # type: ignore[misc]
     """Yields trees of read-only NumPy arrays, each just as `element_spec` describes it.
 
     Without `jax_enable_x64`, 64-bit integers become 32-bit ones if they all fit. Anything that

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ..mixing.hashing import combine, named_key
+from ..mixing.hashing import GOLDEN, named_key, scramble
 from ..mixing.permutation import permute
 
 # Rounds whose row groups are looked up together, since a call costs more than a row group does.
@@ -63,13 +63,17 @@ class Order:
         place_bits = len(sources).bit_length()
         source_bits = int(sources.max()).bit_length() + 1
         places = np.arange(len(sources), dtype=np.uint64)
-        by_source = sources.astype(np.uint64) << (64 - source_bits) | places
-        noise = combine(named_key("rows", self.seed, epoch, group), places)
-        noise >>= source_bits + place_bits
-        noise <<= place_bits
-        mask = (1 << place_bits) - 1
+        # Sorting keys of source, noise and place is several times quicker than `lexsort`.
+        keys = scramble(places * GOLDEN + np.uint64(named_key("rows", self.seed, epoch, group)))
+        keys >>= source_bits + place_bits
+        keys <<= place_bits
+        keys |= places | sources.astype(np.uint64) << (64 - source_bits)
+        keys.sort()
+        keys &= (1 << place_bits) - 1
+        # NumPy sorts 16-bit integers by radix.
+        narrow = sources.astype(np.uint16) if source_bits <= 17 else sources
         arranged = np.empty(len(sources), np.intp)
-        arranged[np.sort(by_source) & mask] = np.sort(by_source | noise) & mask
+        arranged[np.argsort(narrow, kind="stable")] = keys.view(np.int64)
         return arranged
 
 

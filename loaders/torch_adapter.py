@@ -11,7 +11,7 @@ import torch.distributed
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..schemas.errors import JobError
-from .batches import Batches, Sized
+from .batches import Batches, EpochCounts
 from .device import DevicePlan
 from .options import whole_number
 from .state import Position, load_state, save_state
@@ -63,7 +63,7 @@ def _check_ranks_agree(stream: Stream, all_gather: Callable[[Any], Sequence[Any]
             )
 
 
-class TorchDataset(Sized, IterableDataset[Any]):
+class TorchDataset(EpochCounts, IterableDataset[Any]):
     """Yields whole batches, so give a `DataLoader` of your own `batch_size=None`.
 
     Any number of workers give the same batches in the same order. Each pass is the same, until
@@ -76,8 +76,14 @@ class TorchDataset(Sized, IterableDataset[Any]):
         if per_pass and stream.schedule.start_step:
             passes = (stream.schedule.start_step - 1) // per_pass
             first_epoch = passes * (stream.schedule.epochs or 1)
-        # Persistent workers keep their copy of the dataset, so they see `set_epoch` through this.
-        self._first_epoch = _shared(torch.tensor([first_epoch]))
+        # Workers have copies of the dataset, so what changes between passes is in shared memory.
+        self._first_epoch, self._lanes = _shared(
+            torch.tensor([[first_epoch], [stream.order.lanes]])
+        )
+
+    @property
+    def lanes(self) -> int:
+        return int(self._lanes[0])
 
     def set_epoch(self, epoch: int) -> None:
         """Makes later passes start at this epoch, which has its own order."""
@@ -92,20 +98,26 @@ class TorchDataset(Sized, IterableDataset[Any]):
     def __iter__(self) -> "_WorkerBatches":
         worker = get_worker_info()
         index, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        # A worker is already in the background, and its loader sets how far ahead it runs.
-        stream = self._stream if not worker else _without_thread(self._stream)
-        _, first_epoch, step = self._position()
-        return _WorkerBatches(Position(stream, first_epoch, step + index), stride=workers)
+        stream, first_epoch, step = self._position()
+        stream = _in_worker(stream) if worker else stream
+        return _WorkerBatches(Position(stream, first_epoch, step + index), workers, self._lanes)
 
     def _position(self, step: int = 0) -> Position:
         """Returns where a pass starts, skipping what comes before `step` and `start_step`."""
         first_epoch = int(self._first_epoch[0])
         start = max(self._stream.bounds(first_epoch)[0], self._stream.schedule.start_step or 0)
-        return Position(self._stream, first_epoch, max(start, step))
+        stream = self._stream
+        if self.lanes != stream.order.lanes:
+            stream = stream.rescheduled(lanes=self.lanes)
+        return Position(stream, first_epoch, max(start, step))
 
 
 class _WorkerBatches(Batches):
     """One worker's steps. `StatefulDataLoader` saves and restores each worker's state."""
+
+    def __init__(self, position: Position, workers: int, lanes: torch.Tensor) -> None:
+        super().__init__(position, stride=workers)
+        self._lanes = lanes
 
     def __next__(self) -> Any:
         return _as_tensors(super().__next__())
@@ -120,9 +132,10 @@ class _WorkerBatches(Batches):
                 f"{self._stride}; the state of `.loader()` suits any number"
             )
         super().load_state_dict(state)
+        self._lanes[0] = self.lanes
 
 
-class TorchLoader(Sized, DataLoader[Any]):
+class TorchLoader(EpochCounts, DataLoader[Any]):
     """A `DataLoader` whose state is that of `Dataset.batches`, whatever its workers and ranks.
 
     Workers take turns at runs of steps, so each reads its own row groups, and a run crosses to
@@ -142,6 +155,10 @@ class TorchLoader(Sized, DataLoader[Any]):
             self._runs, batch_size=None, num_workers=num_workers, collate_fn=_unchanged, **options
         )
 
+    @property
+    def lanes(self) -> int:
+        return self._owner.lanes
+
     def set_epoch(self, epoch: int) -> None:
         """Makes later passes start at this epoch. After a resume, finished epochs are empty."""
         if self._current and self._current.first_epoch != epoch:
@@ -150,29 +167,27 @@ class TorchLoader(Sized, DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch delivered, as JSON values."""
-        stream, first_epoch, step = self._current or self._next_pass()
+        stream, first_epoch, step = self._current or self._owner._position(self._resume_step)
         stop = stream.bounds(first_epoch)[1]
         return save_state(Position(stream, first_epoch, step if stop is None else min(step, stop)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass continue a run with the same global batch size."""
-        self._stream, first_epoch, self._resume_step = load_state(self._owner._stream, state)
-        self._owner._first_epoch[0] = first_epoch
+        stream, first_epoch, self._resume_step = load_state(self._stream, state)
+        self._owner._first_epoch[0], self._owner._lanes[0] = first_epoch, stream.order.lanes
         self._current = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._current = position = self._next_pass()
-        stop = self._stream.bounds(position.first_epoch)[1]
-        if stop is None or self._resume_step <= stop:
-            self._resume_step = 0
+        self._current = position = self._owner._position(self._resume_step)
         self._runs.start[:] = torch.tensor([position.first_epoch, position.step, self.lanes])
         return self._deliver(super().__iter__(), position)
 
-    def _next_pass(self) -> Position:
-        return self._owner._position(self._resume_step)._replace(stream=self._stream)
-
     def _deliver(self, runs: Iterator[Any], position: Position) -> Iterator[Any]:
         stream, first_epoch, step = position
+        # Trainers may call `iter` more than once, so only a pass that runs uses up a resume.
+        stop = stream.bounds(first_epoch)[1]
+        if stop is None or self._resume_step <= stop:
+            self._resume_step = 0
         for run in runs:
             for batch in _unpack(run) if self.num_workers else [run]:
                 step += 1
@@ -192,7 +207,9 @@ class _Runs(IterableDataset[Any]):
         first_epoch, step, lanes = self.start.tolist()
         stream = self._stream.rescheduled(lanes=lanes)
         if worker := get_worker_info():
-            return _packed_runs(stream, first_epoch, step, worker.id, worker.num_workers)
+            return _packed_runs(
+                _in_worker(stream), first_epoch, step, worker.id, worker.num_workers
+            )
         return map(_as_tensors, Batches(Position(stream, first_epoch, step)))
 
 
@@ -286,7 +303,8 @@ def _map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
-def _without_thread(stream: Stream) -> Stream:
+def _in_worker(stream: Stream) -> Stream:
+    """A worker is in the background already, so threads help it only to hide a store's delay."""
     return replace(stream, prefetch=0) if stream.stored.is_local else stream
 
 

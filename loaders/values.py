@@ -86,7 +86,9 @@ class Values:
         elif self.dtype == OBJECT:
             values = np.fromiter(array.to_pylist(), OBJECT, len(array))
         else:
-            values = primitive(array).astype(self.dtype, copy=array.null_count > 0)
+            # Parquet has no seconds, so times may come back in another unit than the schema's.
+            values = primitive(array).astype(numpy_dtype(array.type), copy=False)
+            values = values.astype(self.dtype, copy=array.null_count > 0)
         if array.null_count:
             if self.null is None and self.dtype != OBJECT:
                 raise unexpected_null(self.column)

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import packmix
+from packmix.loaders.values import Values
 from packmix.schemas.errors import DatasetError, JobError
 from tests.helpers import build_table
 
@@ -120,6 +121,12 @@ def test_a_null_that_the_metadata_lacks_is_an_error(kinds, column):
     forgetful.metadata = kinds.metadata.model_copy(update={"column_facts": {}})
     with pytest.raises(DatasetError, match=f"{column}.* holds a null"):
         next(forgetful.batches("valid", columns=[column], decode=False))
+
+
+def test_times_take_the_unit_of_the_schema():
+    seconds = Values.of("when", pa.timestamp("s"), True, 0, None)
+    found = seconds.convert(pa.array([0, 5000, None], pa.timestamp("ms"))[1:])
+    assert_array_equal(found, np.array([5, "NaT"], "datetime64[s]"), strict=True)
 
 
 def test_a_tensor_stored_with_permuted_axes_loads_in_its_logical_shape(tmp_path):

@@ -96,6 +96,20 @@ def test_tfrecord_builds_are_refused_with_the_way_to_read_them(speech_copy):
         dataset.batches()
 
 
+def test_the_end_of_a_hundred_billion_rows_is_reached_without_the_rest(speech, speech_copy):
+    def enlarge(document):
+        dev = document["splits"]["dev"]
+        last = dev["shards"][-1]
+        absent = {**last, "path": "absent.parquet", "rows": 10**8}
+        dev |= {"shard_rows": 10**8, "shards": [*[absent] * 1000, last]}
+        dev["rows"] = 10**11 + last["rows"]
+        dev["source_rows"] = [dev["rows"], 0, 0]
+
+    dataset = packmix.open(edit_metadata(speech_copy, enlarge))
+    found = dataset.batches("dev", 32, start_step=10**11 // 32, lanes=1)
+    assert_same_batches(found, speech.batches("dev", 32, start_step=8, lanes=1))
+
+
 def test_a_loader_keeps_its_build_while_another_is_published(tmp_path):
     table = pa.table({"id": np.arange(200)})
     output = build_table(tmp_path, table, shards={"rows": 32})

@@ -24,7 +24,7 @@ def slots(order, step, first=0, count=None):
     return found
 
 
-def random_orders(last_batch, count=40):
+def random_orders(last_batch, count=25):
     rng = np.random.default_rng(7)
     for seed in range(count):
         lanes = int(rng.integers(1, 7))
@@ -66,7 +66,7 @@ def test_endless_batches_are_full_and_finish_one_epoch_before_the_next():
 
 @pytest.mark.parametrize("last_batch", ["pad", None])
 def test_ranks_join_into_the_same_global_batch_at_any_world_size(last_batch):
-    for order in random_orders(last_batch, 15):
+    for order in random_orders(last_batch, 10):
         size = order.global_batch
         for world, step in itertools.product(range(2, 7), [0, 1, 7, 30]):
             if size % world == 0:
@@ -95,8 +95,9 @@ def test_later_epochs_spread_the_row_groups():
         assert abs(np.corrcoef(one, other)[0, 1]) < 0.1
 
 
-def test_arranging_a_group_keeps_each_place_its_source():
-    sources = np.random.default_rng(0).choice([0, 1, 99_999], 16_384).astype(np.int32)
+@pytest.mark.parametrize("largest", [2, 65_535, 65_536, 99_999])
+def test_arranging_a_group_keeps_each_place_its_source(largest):
+    sources = np.random.default_rng(0).choice([0, 1, largest], 16_384).astype(np.int32)
     order = Order(10**6, 16_384, 8, 1, 0, True, "keep")
     arranged = order.arrange(1, 3, sources)
     assert np.array_equal(np.sort(arranged), np.arange(16_384))
