@@ -44,6 +44,11 @@ def check_schema(schema: pa.Schema) -> None:
         )
 
 
+def row_overhead_bytes(schema: pa.Schema) -> int:
+    """Returns about how many bytes a record takes beyond its values. Each one repeats the names."""
+    return 18 + sum(len(name.encode()) + 10 for name in schema.names)
+
+
 def encode_tfrecord(table: pa.Table) -> memoryview:
     """Encodes a shard. The same rows give the same bytes, however the table is chunked."""
     check_schema(table.schema)

@@ -5,7 +5,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import apache_beam as beam
@@ -111,13 +111,14 @@ class _Observe(beam.CombineFn):
         self._group = group
 
     def create_accumulator(self) -> GroupStatistics:
-        return GroupStatistics(self._group)
+        return GroupStatistics(replace(self._group, columns=(self._group.name,), kind="vector"))
 
     def add_input(self, statistics: GroupStatistics, batch: pa.RecordBatch) -> GroupStatistics:
-        _matrix(batch, self._group)
+        matrix = _matrix(batch, self._group)
+        vectors = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
         # These rows have no numbers, and hashing their values would sample equal rows together.
         keys = np.random.default_rng().integers(2**64, size=batch.num_rows, dtype=np.uint64)
-        statistics.add(batch, keys, _origin)
+        statistics.add(pa.record_batch({self._group.name: vectors}), keys, _origin)
         return statistics
 
     def merge_accumulators(self, parts: Iterable[GroupStatistics]) -> GroupStatistics:
@@ -136,7 +137,7 @@ def _fit(statistics: GroupStatistics) -> GlobalCodec:
         return fit_global(statistics.observations(), group.bits)
     if group.bits > 1:
         raise InputError(f"there are no values to compute the clip points of {group.name!r} from")
-    return GlobalCodec(bits=1, width=len(group.columns), low=0.0, high=0.0)
+    return GlobalCodec(bits=1, width=math.prod(group.shape or ()), low=0.0, high=0.0)
 
 
 def _pack(batch: pa.RecordBatch, group: FeatureGroup, codec: GlobalCodec) -> pa.RecordBatch:

@@ -1,9 +1,7 @@
 """Applies a saved TensorFlow Transform function to record batches."""
 
-import glob
 import re
-import shutil
-import tempfile
+import uuid
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -61,14 +59,13 @@ class _Model:
 
     def __init__(self, folder: Location, signature: Signature):
         self._signature = signature
-        local = folder.uri
-        # TensorFlow reads a checkpoint's path as a glob.
-        if not folder.is_local or glob.has_magic(local):
-            # Vocabularies may be read lazily, so the copy lasts as long as the model.
-            local = tempfile.mkdtemp(prefix="packmix-tft-")
-            weakref.finalize(self, shutil.rmtree, local, ignore_errors=True)
-            SavedTransformFn.find(folder).copy_to(Location(local))
-        self._model = SavedModelLoader(f"{local}/{tft.TFTransformOutput.TRANSFORM_FN_DIR}")
+        # Vocabularies may be read lazily, so the copy lasts as long as the model. It is in memory
+        # because runners kill their workers, which would leave a temporary folder behind.
+        copy, saved = f"ram://packmix-{uuid.uuid4().hex}", SavedTransformFn.find(folder)
+        for path in saved.files:
+            tf.io.write_file(f"{copy}/{path}", saved.read(path))
+        weakref.finalize(self, tf.io.gfile.rmtree, copy).atexit = False
+        self._model = SavedModelLoader(f"{copy}/{tft.TFTransformOutput.TRANSFORM_FN_DIR}")
         self._model.finalize(signature.fed, signature.outputs.names)
         self._adapter = TensorAdapter(adapter_config(signature.fed))
 

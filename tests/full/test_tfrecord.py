@@ -12,7 +12,7 @@ from tensorflow_transform.tf_metadata.schema_utils import schema_as_feature_spec
 import packmix
 from packmix.schemas.errors import InputError, JobError
 from packmix.storage.files import read_file
-from packmix.storage.tfrecord import encode_tfrecord
+from packmix.storage.tfrecord import encode_tfrecord, row_overhead_bytes
 from tests.helpers import build_table
 
 ROWS = 120
@@ -83,6 +83,7 @@ def test_bytes_are_tensorflows_own_at_every_size_and_chunking(tmp_path):
     assert bytes(encode_tfrecord(table)) == expected
     assert bytes(encode_tfrecord(pa.Table.from_batches(table.to_batches(7)))) == expected
     assert bytes(encode_tfrecord(table[:0])) == b""
+    assert len(encode_tfrecord(table[5:6])) == row_overhead_bytes(table.schema) + 5 + 1
 
 
 @pytest.mark.parametrize(
