@@ -28,6 +28,7 @@ from .request import Prepared
 from .runner import Runner
 
 _COUNTS_FILE = "counts.json"
+_INLINE_CODEC_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,8 @@ class Stages:
 
         def add_steps(pipeline: beam.Pipeline) -> None:
             codecs: Any = fitted
-            if not is_local:
-                # A large codec would not fit in the job's graph.
+            # Beam would compress a copy of the codecs into the graph for each step that uses them.
+            if sum(len(feature.to_bytes()) for feature in fitted.values()) > _INLINE_CODEC_BYTES:
                 features = write_codecs(output, self.attempt.prefix, fitted)
                 files = {name: feature.codec for name, feature in features.items()}
                 load = beam.Map(lambda _: read_codecs(output, files))

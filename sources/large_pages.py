@@ -9,11 +9,12 @@ import itertools
 import tempfile
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from .pages import DAMAGE, DATA_V1, DICTIONARY, PLAIN, Page, pages_of
 from .snappy import inflate_snappy
 from .thrift import Cursor
 
@@ -23,19 +24,6 @@ _MIN_VALUE_BYTES = 4096
 _READ_BYTES = 1 << 20
 _CODECS = frozenset(("UNCOMPRESSED", "SNAPPY", "GZIP", "BROTLI", "ZSTD"))
 _ENCODINGS = frozenset(("PLAIN", "RLE", "PLAIN_DICTIONARY", "RLE_DICTIONARY"))
-_PLAIN = 0
-# PageHeader's field for each kind of page.
-_DATA_V1, _DICTIONARY, _DATA_V2 = 5, 7, 8
-
-
-class _Page(NamedTuple):
-    kind: int
-    # The header of that kind, by Thrift field number. Field 1 counts values, nulls included.
-    fields: dict[int, Any]
-    offset: int
-    stored_bytes: int
-    inflated_bytes: int
-    crc: int | None
 
 
 def has_large_pages(source: pa.NativeFile, chunk: pq.ColumnChunkMetaData) -> bool:
@@ -48,10 +36,10 @@ def has_large_pages(source: pa.NativeFile, chunk: pq.ColumnChunkMetaData) -> boo
     ):
         return False
     try:
-        pages = _pages(source, chunk)
+        pages = pages_of(source, chunk)
         large = next((page for page in pages if page.inflated_bytes > LARGE_PAGE_BYTES), None)
         return large is not None and large.inflated_bytes >= _MIN_VALUE_BYTES * large.fields[1]
-    except (ValueError, LookupError, TypeError):
+    except DAMAGE:
         return False  # pyarrow will say what is wrong.
 
 
@@ -63,44 +51,25 @@ def stream_values(
     with tempfile.TemporaryFile() as spill:
         edges = [0]
         try:
-            for page in _pages(source, chunk):
+            for page in pages_of(source, chunk):
                 _check_crc(source, page)
-                if page.kind == _DICTIONARY:
+                if page.kind == DICTIONARY:
                     body = _inflate(source, page.offset, page.stored_bytes, chunk.compression)
                     for _ in range(page.fields[1]):
                         edges.append(edges[-1] + spill.write(_read_sized(body, page)))
                     continue
                 present, encoding, body = _open_data(source, page, chunk.compression, nullable)
-                if encoding == _PLAIN:
+                if encoding == PLAIN:
                     values = _read_plain(body, page)
                 else:
                     values = _look_up(body.read(), spill, edges)
                 for flag in present:
                     yield next(values) if flag else None
-        except (ValueError, LookupError, TypeError, StopIteration) as error:
+        except (*DAMAGE, StopIteration) as error:
             raise OSError(f"a page of column {chunk.path_in_schema!r} is damaged") from error
 
 
-def _pages(source: pa.NativeFile, chunk: pq.ColumnChunkMetaData) -> Iterator[_Page]:
-    position = chunk.dictionary_page_offset or chunk.data_page_offset
-    end = position + chunk.total_compressed_size
-    while position < end:
-        cursor = Cursor(source.read_at(min(16 << 10, end - position), position))
-        try:
-            header = cursor.struct()
-        except IndexError:
-            # Some writers put whole values in a page's statistics.
-            cursor = Cursor(source.read_at(min(16 << 20, end - position), position))
-            header = cursor.struct()
-        position += cursor.position
-        if not 0 <= header[3] <= end - position:
-            raise ValueError("a page outruns its column")
-        for kind in header.keys() & (_DATA_V1, _DICTIONARY, _DATA_V2):
-            yield _Page(kind, header[kind], position, header[3], header[2], header.get(4))
-        position += header[3]
-
-
-def _check_crc(source: pa.NativeFile, page: _Page) -> None:
+def _check_crc(source: pa.NativeFile, page: Page) -> None:
     if page.crc is not None:
         crc = 0
         for part in _parts(source.get_stream(page.offset, page.stored_bytes)):
@@ -110,10 +79,10 @@ def _check_crc(source: pa.NativeFile, page: _Page) -> None:
 
 
 def _open_data(
-    source: pa.NativeFile, page: _Page, codec: str, nullable: bool
+    source: pa.NativeFile, page: Page, codec: str, nullable: bool
 ) -> tuple[Iterator[int], int, IO[bytes]]:
     """Returns whether each value is present, the values' encoding, and their bytes."""
-    if page.kind == _DATA_V1:
+    if page.kind == DATA_V1:
         body = _inflate(source, page.offset, page.stored_bytes, codec)
         levels, encoding = _read_sized(body, page) if nullable else b"", page.fields[2]
     else:
@@ -126,7 +95,7 @@ def _open_data(
     return itertools.islice(present, page.fields[1]), encoding, body
 
 
-def _read_plain(body: IO[bytes], page: _Page) -> Iterator[bytes]:
+def _read_plain(body: IO[bytes], page: Page) -> Iterator[bytes]:
     while True:
         yield _read_sized(body, page)
 
@@ -151,7 +120,7 @@ def _runs(data: bytes, bits: int) -> Iterator[int]:
                 yield from itertools.repeat(word, count)
 
 
-def _read_sized(body: IO[bytes], page: _Page) -> bytes:
+def _read_sized(body: IO[bytes], page: Page) -> bytes:
     prefix = body.read(4)
     size = int.from_bytes(prefix, "little")
     if len(prefix) < 4 or size > page.inflated_bytes or len(data := body.read(size)) < size:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from .footer import (
 from .large_pages import has_large_pages, stream_values
 from .layout import Layout, Leaf, layout_of
 from .scan import BATCH_BYTES, PIECE_BYTES
+from .vector_pages import IrregularError, VectorColumn, as_vector_column, with_vectors
 
 # Past this many bytes, a mean says too little about the size of any one stretch of rows.
 _UNEVEN_BYTES = 4 * PIECE_BYTES
@@ -109,19 +110,47 @@ def read_batches(
     """Yields the rows of `groups`, in which `columns` take about `decoded_bytes`."""
     metadata, layout = prepared
     groups = [group for group in groups if metadata.row_group(group).num_rows]
-    rows = sum(metadata.row_group(group).num_rows for group in groups)
     positions = {layout.position[name] for name in columns if name in layout.position}
+    vectors = {
+        leaf.column: found
+        for leaf in layout.varying
+        if leaf.column in positions
+        and (found := as_vector_column(metadata, groups, layout.decoded[leaf.column], leaf.number))
+    }
+    read = functools.partial(_read, source, prepared, groups, positions, decoded_bytes, remote)
+    done, names = 0, None
+    try:
+        for batch in read(vectors):
+            done, names = done + batch.num_rows, batch.schema.names
+            yield batch
+    except IrregularError:
+        for batch in read({}):
+            if done < batch.num_rows:
+                yield batch.slice(done).select(names or batch.schema.names)
+            done = max(0, done - batch.num_rows)
+
+
+def _read(
+    source: pa.NativeFile,
+    prepared: Prepared,
+    groups: list[int],
+    positions: set[int],
+    decoded_bytes: float,
+    remote: bool,
+    vectors: Mapping[int, VectorColumn],
+) -> Iterator[pa.RecordBatch]:
+    metadata, layout = prepared
+    rows = sum(metadata.row_group(group).num_rows for group in groups)
     target = batch_bytes(len(positions))
     batch_rows = max(1, min(rows, int(rows * target / max(decoded_bytes, 1))))
     step, streamed = batch_rows, {}
     if decoded_bytes > _UNEVEN_BYTES:
-        wanted = [leaf for leaf in layout.varying if leaf.column in positions]
+        wanted = [leaf for leaf in layout.varying if leaf.column in positions - set(vectors)]
         if any(None in (leaf.value_bytes, leaf.per_row) for leaf in wanted):
             step = min(batch_rows, _UNEVEN_STEP_ROWS)
         streamed = _stream_large_pages(source, prepared, groups, wanted)
-    numbers = [
-        n for column in sorted(positions - set(streamed)) for n in layout.leaf_numbers[column]
-    ]
+    others = sorted(positions - set(streamed) - set(vectors))
+    numbers = [number for column in others for number in layout.leaf_numbers[column]]
     if numbers:
         buffer_bytes = min(PIECE_BYTES // len(numbers), BATCH_BYTES if remote else 1 << 20)
         buffer_bytes = buffer_bytes if decoded_bytes > PIECE_BYTES else 0
@@ -131,6 +160,8 @@ def read_batches(
         batches = (_no_columns(min(step, rows - start)) for start in range(0, rows, step))
     for column, values in streamed.items():
         batches = _with_values(batches, layout.decoded.field(column), values)
+    for vector in vectors.values():
+        batches = with_vectors(batches, source, metadata, groups, vector, remote)
     yield from _gather(batches, target) if step < batch_rows else batches
 
 
