@@ -16,6 +16,7 @@ from ..schemas.metadata import Metadata
 from ..storage.fits import drop_fit, load_fit, save_fit
 from ..storage.location import Location
 from ..storage.publish import begin_build, current_metadata, is_intact
+from .logs import hiding_root_logs
 from .progress import Progress, progress_for_stderr
 from .request import Prepared, Request, open_request, prepare
 
@@ -72,10 +73,12 @@ def build(
     if current and current.fingerprint == fingerprint and not force and is_intact(output, current):
         return BuildResult(current, True, time.monotonic() - started)
 
-    # Beam takes a second to import, which a build with nothing to do should not pay.
-    from .draft import publish
-    from .runner import open_runner
-    from .stages import Stages
+    # Beam takes a second to import, which a build with nothing to do should not pay. Without
+    # its cloud extras, it also warns about BigQuery.
+    with hiding_root_logs("bigquery"):
+        from .draft import publish
+        from .runner import open_runner
+        from .stages import Stages
 
     paths = [request.job.output, *(file.uri for file in request.listing.files)]
     with open_runner(beam_args, paths, _extras(request)) as runner, begin_build(output) as attempt:

@@ -1,5 +1,6 @@
 """The `packmix` command: finds the subcommand, and turns errors into messages and exit statuses."""
 
+import gc
 import signal
 import sys
 import traceback
@@ -10,7 +11,6 @@ from typing import NoReturn
 import click
 
 from ..schemas.errors import PackmixError
-from .summaries import printable
 
 # Imported on use, so that each command loads only what it needs.
 _MODULES = {
@@ -66,6 +66,8 @@ def run(arguments: Sequence[str]) -> int:
             status, message = error.exit_status, str(error)
         else:
             status, message = 1, f"{type(error).__name__}: {error}; --traceback shows where"
+        from .summaries import printable
+
         click.echo(printable(f"error: {message}" if status else message), err=True)
         return status
 
@@ -73,4 +75,8 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # A scheduler's timeout should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    # Imports and plans make many objects and few cycles, so collecting often only costs time.
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -1,6 +1,5 @@
 """Runs a build's pipelines, here or on a cluster, and turns their failures into plain errors."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from ..schemas.errors import JobError, PackmixError
 from ..transforms.activity import Activity, OnProgress
 from .local import is_local_runner, local_conditions, local_engine, local_options
+from .logs import hiding_root_logs
 from .remote import fresh_options, prepare_remote
 from .worker_errors import plain_error
 
@@ -36,7 +36,9 @@ class Runner:
     ) -> None:
         """Runs one pipeline to its end."""
         activity = Activity(on_progress)
-        with local_conditions(activity) if self.is_local else _without_worker_tracebacks():
+        # Portable runners log a job's errors, and packmix's own are reported more plainly.
+        quiet = hiding_root_logs(f"{PackmixError.__module__}.")
+        with local_conditions(activity) if self.is_local else quiet:
             try:
                 pipeline = self._new_pipeline(name)
                 activity.watch(pipeline)
@@ -92,20 +94,6 @@ def open_runner(
         except SystemExit:
             raise JobError("a Beam option has no value, or a wrong one; see above") from None
         yield Runner(options, is_local)
-
-
-@contextmanager
-def _without_worker_tracebacks() -> Iterator[None]:
-    """Portable runners log a job's errors, and packmix's own are reported more plainly."""
-
-    def is_foreign(record: logging.LogRecord) -> bool:
-        return f"{PackmixError.__module__}." not in record.getMessage()
-
-    logging.root.addFilter(is_foreign)
-    try:
-        yield
-    finally:
-        logging.root.removeFilter(is_foreign)
 
 
 def _counters(result: Any) -> dict[str, int]:
