@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from importlib import metadata, util
 from pathlib import Path
@@ -30,6 +31,8 @@ _CHECKED_VIEWS = (
     pipeline_options.StandardOptions,
     pipeline_options.TestOptions,
 )
+_WORKER_LOGGERS = ("apache_beam.runners.common", "apache_beam.runners.worker")
+_WORKER_THREADS = ("run_worker", "read_grpc_client_inputs", "read_state")
 
 
 @contextlib.contextmanager
@@ -48,8 +51,13 @@ def prepare_remote(
     """
     runner = _runner_classes(options)
     _check_options(options, runner)
+    if not util.find_spec("pip"):
+        # Beam would run `pip freeze` for its logs, and warn that it could not.
+        debug = options.view_as(pipeline_options.DebugOptions)
+        debug.add_experiment("disable_logging_submission_environment")
     if _workers_run_in_launcher(options, runner):
-        yield
+        with _quiet_workers():
+            yield
         return
 
     if local := [path for path in paths if Location(path).is_local]:
@@ -66,10 +74,6 @@ def prepare_remote(
         # Workers install these in order, so the launcher's versions have the last word.
         wheel = write_worker_wheel(Path(folder), extras)
         setup.extra_packages = [*(users_packages or ()), str(wheel)]
-        if not util.find_spec("pip"):
-            # Beam would run `pip freeze` for its logs, and warn that it could not.
-            debug = options.view_as(pipeline_options.DebugOptions)
-            debug.add_experiment("disable_logging_submission_environment")
 
         # Beam warns that any staged wheel may not suit the workers' platform; this one is pure.
         def about_other_files(record: logging.LogRecord) -> bool:
@@ -87,6 +91,28 @@ def prepare_remote(
 def fresh_options(options: PipelineOptions) -> PipelineOptions:
     """Copies the options for one pipeline, since runners change them, and even clear `runner`."""
     return copy.deepcopy(options)
+
+
+@contextlib.contextmanager
+def _quiet_workers() -> Iterator[None]:
+    """Hides the tracebacks that worker threads log, even when a finished job hangs up on them.
+
+    A failure comes back from the runner in any case. Logging at INFO shows them all again.
+    """
+    show = threading.excepthook
+
+    def show_others(failure: threading.ExceptHookArgs) -> None:
+        if not (failure.thread and failure.thread.name.startswith(_WORKER_THREADS)):
+            show(failure)
+
+    with contextlib.ExitStack() as restore:
+        if not logging.root.isEnabledFor(logging.INFO):
+            restore.callback(setattr, threading, "excepthook", show)
+            threading.excepthook = show_others
+            for logger in map(logging.getLogger, _WORKER_LOGGERS):
+                restore.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
+        yield
 
 
 def _runner_classes(options: PipelineOptions) -> list[str]:

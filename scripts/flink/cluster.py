@@ -1,8 +1,8 @@
 """Runs a standalone Flink cluster and Beam's job server on loopback, until interrupted.
 
-When they are ready it prints one line: the options that send `packmix build` there. Every task
-manager has one slot and a folder of its own. Workers inherit this process's environment, so set
-any storage credentials first. Run it with the Python of `scripts/venv.sh core`.
+When they are ready it prints one line: the options that send `packmix build` there. Each slot is a
+task manager with a folder of its own. Workers inherit this process's environment, so set any
+storage credentials first. Run it with the Python of `scripts/venv.sh core`.
 """
 
 import argparse
@@ -38,7 +38,6 @@ SETTINGS = {
     "rest.bind-address": HOST,
     "taskmanager.host": HOST,
     "taskmanager.bind-host": HOST,
-    "taskmanager.numberOfTaskSlots": 1,
     # Every process has the same jars already.
     "classloader.resolve-order": "parent-first",
     # A refused heartbeat reveals a dead task manager at once; a busy machine gets longer.
@@ -49,19 +48,21 @@ SETTINGS = {
     # One dead task manager can cost several, as each of its lost results is missed in turn.
     "restart-strategy.fixed-delay.attempts": 6,
     "restart-strategy.fixed-delay.delay": "3s",
-    # Flink's start scripts would derive these from one total. The network memory is its default.
+    # Flink's start scripts would derive these from one total.
     "taskmanager.cpu.cores": 1,
     "taskmanager.memory.framework.heap.size": "128m",
     "taskmanager.memory.framework.off-heap.size": "128m",
     "taskmanager.memory.task.heap.size": "896m",
     "taskmanager.memory.task.off-heap.size": "256m",
-    "taskmanager.memory.network.min": "128m",
-    "taskmanager.memory.network.max": "128m",
-    "taskmanager.memory.managed.size": "512m",
     "taskmanager.memory.jvm-metaspace.size": "256m",
     "taskmanager.memory.jvm-overhead.min": "192m",
     "taskmanager.memory.jvm-overhead.max": "192m",
 }
+
+SEPARATE_WORKERS = [
+    "--environment_type=PROCESS",
+    f"--environment_option=process_command={HERE / 'boot.py'}",
+]
 
 
 def free_ports(count: int) -> list[int]:
@@ -74,7 +75,7 @@ def free_ports(count: int) -> list[int]:
 def run_java(jars: str, folder: Path, *arguments: object) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a main class in `folder`, as a process group that includes any workers it starts."""
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
-    command = ["java", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{jars}/*"]
+    command = ["java", "-Xmx3g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{jars}/*"]
     command += [f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in OPENED]
     command += [f"-Djava.io.tmpdir={folder / 'tmp'}", "-Dorg.slf4j.simpleLogger.showDateTime=true"]
     environment = {
@@ -116,13 +117,21 @@ def wait_until(ready: Callable[[], bool], processes: dict[Path, subprocess.Popen
 
 
 @contextlib.contextmanager
-def run_cluster(folder: Path, task_managers: int) -> Iterator[list[str]]:
+def run_cluster(folder: Path, task_managers: int, slots: int) -> Iterator[list[str]]:
     """Starts every process under `folder`, and yields the Beam options that reach them."""
     fetched = subprocess.run([HERE / "fetch.sh"], stdout=subprocess.PIPE, text=True)
     if fetched.returncode:
         sys.exit(fetched.returncode)
     rpc_port, rest_port, job_port, artifact_port = free_ports(4)
-    settings = {**SETTINGS, "jobmanager.rpc.port": rpc_port, "rest.port": rest_port}
+    settings = SETTINGS | {
+        "jobmanager.rpc.port": rpc_port,
+        "rest.port": rest_port,
+        "taskmanager.numberOfTaskSlots": slots,
+        # Each slot gets what Flink's defaults give a whole task manager.
+        "taskmanager.memory.network.min": f"{128 * slots}m",
+        "taskmanager.memory.network.max": f"{128 * slots}m",
+        "taskmanager.memory.managed.size": f"{512 * slots}m",
+    }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.yaml").write_text("".join(f"{k}: {v}\n" for k, v in settings.items()))
 
@@ -155,8 +164,6 @@ def run_cluster(folder: Path, task_managers: int) -> Iterator[list[str]]:
             "--runner=FlinkRunner",
             f"--flink_master={HOST}:{rest_port}",
             f"--job_endpoint={HOST}:{job_port}",
-            "--environment_type=PROCESS",
-            f"--environment_option=process_command={HERE / 'boot.py'}",
             # Without this, every stage of a pipeline starts its workers again.
             "--environment_cache_millis=10000",
         ]
@@ -164,16 +171,25 @@ def run_cluster(folder: Path, task_managers: int) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--task-managers", type=int, default=2, metavar="N")
+    parser.add_argument("--slots", type=int, default=2, help="the most parallelism to allow")
     parser.add_argument("--folder", type=Path, help="where logs stay; by default they are removed")
+    parser.add_argument(
+        "--local-paths", action="store_true", help="run workers in the launcher, with its files"
+    )
     arguments = parser.parse_args()
+    if arguments.slots < 1:
+        parser.error("--slots must be 1 or more")
+    task_managers, slots, workers = arguments.slots, 1, SEPARATE_WORKERS
+    if arguments.local_paths:
+        # Task managers number their workers alike, so in one launcher they stop each other's.
+        task_managers, slots, workers = 1, arguments.slots, ["--environment_type=LOOPBACK"]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(0))
     with tempfile.TemporaryDirectory(prefix="flink-") as temporary:
         folder = (arguments.folder or Path(temporary)).resolve()
-        with run_cluster(folder, arguments.task_managers) as options:
+        with run_cluster(folder, task_managers, slots) as options:
             print(f"Flink is ready, with logs in {folder}. Ctrl-C stops it.", file=sys.stderr)
-            print(shlex.join(options), flush=True)
+            print(shlex.join(options + workers), flush=True)
             while True:
                 signal.pause()
 

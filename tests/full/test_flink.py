@@ -11,7 +11,7 @@ import socketserver
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
@@ -23,9 +23,12 @@ import packmix
 from packmix.storage.builds import read_metadata
 from packmix.storage.location import Location
 from tests.full.servers import HOST, Store, s3_server
+from tests.helpers import read_split, table_job, write_job, write_table
 
 ROOT = Path(__file__).parent.parent.parent
 SMALL_SHARDS = "shards.rows=1024"
+
+pytestmark = pytest.mark.timeout(900)
 
 
 class Relay(socketserver.BaseRequestHandler):
@@ -61,15 +64,11 @@ def relay(store):
         relay.shutdown()
 
 
-@pytest.fixture(scope="module")
-def flink(relay, tmp_path_factory):
-    """Three task managers of one slot: two to work, and one to take over."""
-    folder = tmp_path_factory.mktemp("flink")
-    script = ROOT / "scripts/flink/cluster.py"
-    environment = os.environ | Store("s3", relay.server_address[1]).environment
+@contextmanager
+def run_cluster(folder, environment, *arguments):
     with subprocess.Popen(
-        [sys.executable, script, "--task-managers=3", f"--folder={folder}"],
-        env=environment | {"UV_CONSTRAINT": (ROOT / "requirements/lock.txt").as_uri()},
+        [sys.executable, ROOT / "scripts/flink/cluster.py", f"--folder={folder}", *arguments],
+        env=os.environ | environment,
         stdout=subprocess.PIPE,
         text=True,
     ) as cluster:
@@ -82,6 +81,15 @@ def flink(relay, tmp_path_factory):
             cluster.terminate()
 
 
+@pytest.fixture(scope="module")
+def flink(relay, tmp_path_factory):
+    """Three task managers: two to work, and one to take over."""
+    environment = Store("s3", relay.server_address[1]).environment
+    environment["UV_CONSTRAINT"] = (ROOT / "requirements/lock.txt").as_uri()
+    with run_cluster(tmp_path_factory.mktemp("flink"), environment, "--slots=3") as cluster:
+        yield cluster
+
+
 @pytest.fixture
 def demo(store, tmp_path):
     """The demo job, with a copy of its input in a bucket."""
@@ -92,11 +100,10 @@ def demo(store, tmp_path):
     return SimpleNamespace(job=tmp_path / "job.yaml", input=bucket / "data", output=bucket / "out")
 
 
-def build_on(flink, demo, *overrides):
-    overrides = [f"input={demo.input}", f"output={demo.output}", *overrides]
-    command = [sys.executable, "-m", "packmix", "build", demo.job, "--parallelism=2"]
-    command += [*flink.options, *(f"--set={override}" for override in overrides)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=500)
+def build_on(flink, job, *arguments, **changes):
+    command = [sys.executable, "-m", "packmix", "build", job, "--parallelism=2", *arguments]
+    command += [*flink.options, *(f"--set={key}={value}" for key, value in changes.items())]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def ask(flink, path):
@@ -137,7 +144,7 @@ def test_the_cluster_listens_only_on_loopback(flink):
 
 def test_local_paths_are_refused_before_submission(flink, demo, tmp_path):
     jobs = ask(flink, "jobs")
-    result = build_on(flink, demo, f"output={tmp_path / 'out'}")
+    result = build_on(flink, demo.job, input=demo.input)
     assert result.returncode == 2
     assert "cannot reach files on this machine" in result.stderr
     assert ask(flink, "jobs") == jobs
@@ -147,7 +154,9 @@ def test_local_paths_are_refused_before_submission(flink, demo, tmp_path):
 def test_shards_equal_the_local_builds_though_a_task_manager_dies(flink, demo, relay, monkeypatch):
     killed = []
     monkeypatch.setattr(relay, "watch", kill_the_writer_of_a_later_shard(flink, killed))
-    result = build_on(flink, demo, SMALL_SHARDS)
+    result = build_on(
+        flink, demo.job, f"--set={SMALL_SHARDS}", input=demo.input, output=demo.output
+    )
     assert result.returncode == 0, result.stderr
 
     assert len(killed) == 1
@@ -163,3 +172,24 @@ def test_shards_equal_the_local_builds_though_a_task_manager_dies(flink, demo, r
     for ours, theirs in zip(local.all_files(), remote.all_files(), strict=True):
         expected = (demo.job.parent / "out" / ours.path).read_bytes()
         assert (demo.output / theirs.path).read() == expected, theirs.path
+
+
+def test_bad_input_that_a_worker_finds_is_reported_plainly(flink, demo, tmp_path):
+    file = write_table(tmp_path / "repeats.parquet", {"id": [1, 2, 2, 3]})
+    (demo.input / file.name).write(file.read_bytes())
+    job = write_job(tmp_path / "repeats.yaml", {"key": "id"})
+    paths = {"input": demo.input / file.name, "output": demo.output}
+    result = build_on(flink, job, "--number_of_execution_retries=0", **paths)
+    assert result.returncode == 2, result.stderr
+    assert "`key` column 'id' holds 2 in 2 rows" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert demo.output.list() == []
+
+
+def test_workers_in_the_launcher_use_local_files(tmp_path):
+    job = write_job(tmp_path / "job.yaml", table_job(tmp_path, {"id": [1, 2, 3]}))
+    with run_cluster(tmp_path / "flink", {}, "--local-paths") as flink:
+        result = build_on(flink, job, "--number_of_execution_retries=0")
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+    assert sorted(read_split(tmp_path / "output")["id"].to_pylist()) == [1, 2, 3]
