@@ -37,10 +37,11 @@ class Apportionment:
     def capped(self, total: int) -> dict[int, int]:
         """Returns the quotas of the sources whose weight asks for more than their cap."""
         if self._caps and total > (most := sum(self._caps.values())):
+            fewer = f"mix.rows to {most:,} or fewer, or " if most else ""
             raise JobError(
-                f"{total:,} rows are wanted, but mix.max_passes {self._max_passes:g} allows at "
-                f"most {most:,}; set mix.rows to {most:,} or fewer, or mix.max_passes to "
-                f"{self._passes_for(total):g} or more"
+                f"{total:,} rows are wanted, but mix.max_passes {self._max_passes:.15g} allows at "
+                f"most {most:,}; set {fewer}mix.max_passes to "
+                f"{self._passes_for(total):.15g} or more"
             )
         capped = {}
         weight_left = sum(self._weights)

@@ -81,7 +81,10 @@ def _weight(given: object, where: str) -> float:
 
 
 def check_spelling(leaves: Collection[Key], known: Collection[Key], by: Sequence[str]) -> None:
-    """Refuses a weight for a source that the input does not have."""
+    """Refuses a weight for a source that the input does not have.
+
+    A known key may stop short, where a filter left all of its files unread.
+    """
     children: dict[Key, set[str | None]] = defaultdict(set)
     for key in known:
         for level, value in enumerate(key):
@@ -89,8 +92,12 @@ def check_spelling(leaves: Collection[Key], known: Collection[Key], by: Sequence
     for leaf in leaves:
         for level, value in enumerate(leaf):
             choices = children[leaf[:level]]
+            if not choices and leaf[:level] in known:
+                break
             if value not in choices:
                 hint = suggest(_level_name(value), sorted(map(_level_name, choices)))
+                if value and "/" in value and level + 1 < len(by):
+                    hint = "nest the levels, as in {news: {en: 1}}"
                 raise JobError(
                     f"mix.weights names {source_name(leaf[: level + 1])!r}, but the input has no "
                     f"such {by[level]}; {hint}"

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,16 +13,16 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from ..mixing.weights import Key
-from ..schemas.errors import InputError, some
-from ..schemas.job import Condition, Job
+from ..schemas.errors import InputError
+from ..schemas.job import Job
 from ..schemas.limits import MAX_SOURCES
 from ..schemas.metadata import Notice
+from ..schemas.units import count_of
+from ..sources.filters import FolderFilter
 from ..sources.scan import Piece, Reader, Scan
 from .classify import Cell, Classifier
-from .filters import passes
+from .omissions import Constants, filter_notices, unmatched_notices
 from .parts import Part, limit_rows, read_part
-
-Constants = Mapping[str, str | None]
 
 
 class Count(NamedTuple):
@@ -91,7 +91,7 @@ class Census:
     # In input order, without the pieces that folder names alone filter out.
     parts: list[Part]
     counts: list[list[Count]]
-    # Every source seen, even if filters dropped all of its rows.
+    # Every source seen, even if filters dropped its rows; for unread files, the first levels.
     known_keys: set[Key]
     # Whether `input.limit` may hide some sources.
     limited: bool
@@ -99,13 +99,13 @@ class Census:
 
 
 def take_census(job: Job, scan: Scan, classifier: Classifier, count_parts: CountParts) -> Census:
-    pieces, dropped, notices = _filter_folders(scan.pieces, classifier)
+    pieces, dropped = _filter_folders(scan.pieces, classifier)
     limits = {name: table.limit for name, table in job.input.tables().items() if table.limit}
     parts = [Part(piece, piece.rows) for piece in pieces]
     for name, limit in limits.items():
         if limit.rows:
             chosen = [classifier.table_of(part.piece.constants) == name for part in parts]
-            parts = limit_rows(parts, chosen, limit.rows)
+            parts = limit_rows(parts, chosen, limit.rows, classifier.split_column)
 
     cells: dict[tuple[tuple[str, str | None], ...], Cell | None] = {}
     counts: list[list[Count]] = []
@@ -122,15 +122,22 @@ def take_census(job: Job, scan: Scan, classifier: Classifier, count_parts: Count
         for at, found in zip(unknown, counted, strict=True):
             counts[at] = found
 
-    known_keys = {count.cell.key for found in counts for count in found}
-    known_keys.update(_folder_key(piece.constants, classifier.by) for piece in dropped)
-    filtered = sum(piece.rows for piece in dropped)
-    filtered += sum(count.rows for found in counts for count in found if count.cell.split is None)
-    if filtered:
-        notices.append(Notice(kind="filtered", message=f"Filters drop {filtered:,} rows."))
+    every = [count for found in counts for count in found]
+    ruled_out = [*scan.unopened, *(piece.constants for piece in dropped)]
+    filtered = {_folder_key(constants, classifier.by) for constants in ruled_out}
+    filtered.update(count.cell.key for count in every if count.cell.split is None)
+    known_keys = filtered | {count.cell.key for count in every}
+    rows = sum(piece.rows for piece in dropped)
+    rows += sum(count.rows for count in every if count.cell.split is None)
+    trained = {count.cell.key for count in every if count.cell.split == classifier.train}
+    notices = list(filter_notices(rows, len(scan.unopened), filtered, trained))
+    # A limit may hide the very value that a filter names.
+    if not (limits and parts):
+        folders = [*scan.unopened, *(piece.constants for piece in scan.pieces)]
+        notices += unmatched_notices(classifier, scan.schema, folders, known_keys)
     if limits:
-        message = f"input.limit is set, so only {sum(p.rows for p in parts):,} rows are read."
-        notices.append(Notice(kind="limited", message=message))
+        read = count_of(sum(part.rows for part in parts), "row")
+        notices.append(Notice(kind="limited", message=f"input.limit cuts the input to {read}."))
     return Census(parts, counts, known_keys, bool(limits), notices)
 
 
@@ -144,33 +151,17 @@ def check_source_count(keys: set[Key], by: Sequence[str]) -> None:
 
 def _filter_folders(
     pieces: Sequence[Piece], classifier: Classifier
-) -> tuple[list[Piece], list[Piece], list[Notice]]:
+) -> tuple[list[Piece], list[Piece]]:
     """Divides pieces into those to read and those that a condition on a constant rules out."""
-    verdicts: dict[Condition, dict[str | None, bool]] = defaultdict(dict)
+    judge = FolderFilter()
     kept: list[Piece] = []
     dropped: list[Piece] = []
     for piece in pieces:
-        constants = piece.constants
-        conditions = classifier.filters[classifier.table_of(constants)]
-        if classifier.is_all_train(constants):
+        conditions = classifier.filters[classifier.table_of(piece.constants)]
+        if classifier.is_all_train(piece.constants):
             conditions += classifier.train_filter
-        wanted = True
-        for condition in (each for each in conditions if each.column in constants):
-            value, seen = constants[condition.column], verdicts[condition]
-            if value not in seen:
-                seen[value] = bool(passes(condition, pa.array([value], pa.string()))[0])
-            wanted &= seen[value]
-        (kept if wanted else dropped).append(piece)
-    notices = []
-    for condition, seen in verdicts.items():
-        unmatched = [value for value in condition.values if value not in seen]
-        if unmatched and condition.operator in ("==", "!=", "in", "not in"):
-            message = (
-                f"The filter on {condition.column!r} names {some(unmatched)}, which no folder it "
-                f"applies to has; they have {some(seen)}."
-            )
-            notices.append(Notice(kind="unmatched_filter", message=message))
-    return kept, dropped, notices
+        (kept if judge.keeps(conditions, piece.constants) else dropped).append(piece)
+    return kept, dropped
 
 
 def _constant_cell(piece: Piece, classifier: Classifier) -> Cell | None:

@@ -13,7 +13,8 @@ from ..mixing.weights import Key
 from ..schemas.columns import TABLE
 from ..schemas.errors import InputError, JobError, suggest
 from ..schemas.job import Condition, Job, MixSpec
-from .filters import passes, passes_all
+from ..sources.filters import passes, passes_all
+from ..sources.scalars import as_text, plain
 
 Codes = npt.NDArray[np.int64]
 
@@ -38,6 +39,8 @@ class Classifier:
     # By table name.
     filters: Mapping[str | None, tuple[Condition, ...]]
     train_filter: tuple[Condition, ...]
+    # The tables whose `allow_missing` names the split column.
+    null_is_train: frozenset[str | None]
 
     def table_of(self, constants: Mapping[str, str | None]) -> str | None:
         return None if None in self.filters else constants[TABLE]
@@ -56,62 +59,87 @@ class Classifier:
         return [name for name in dict.fromkeys(names) if name is not None]
 
     def may_be_train(self, constants: Mapping[str, str | None]) -> bool:
-        return constants.get(self.split_column or "", self.train) == self.train
+        return self.split_column not in constants or self.is_all_train(constants)
 
     def is_all_train(self, constants: Mapping[str, str | None]) -> bool:
-        if self.split_column:
-            return constants.get(self.split_column) == self.train
-        return self.hash_column is None
+        if self.split_column not in constants:
+            return self.split_column is None and self.hash_column is None
+        split = constants[self.split_column]
+        return (
+            self.table_of(constants) in self.null_is_train if split is None else split == self.train
+        )
 
     def classify(
         self, batch: pa.RecordBatch, table: str | None, origin: str
     ) -> tuple[Codes, list[Cell]]:
         """Returns each row's index in a list of the batch's distinct cells."""
         kept = passes_all(self.filters[table], batch)
-        split, splits = self._splits(batch, kept, origin)
+        split, splits = self._splits(batch, kept, table, origin)
         if self.train_filter and self.train in splits:
             is_train = split == splits.index(self.train)
             kept &= ~is_train | passes_all(self.train_filter, batch)
         codes = np.where(kept, split, len(splits))
         found: list[Key] = [(name,) for name in [*splits, None]]
         for name in self.by:
-            level, values = _distinct(batch.column(name), name, origin)
+            level, values = _distinct(_text(batch.column(name), name, origin))
             pairs, codes = np.unique(codes * len(values) + level, return_inverse=True)
             parents, children = np.divmod(pairs, len(values))
             found = [(*found[p], values[c]) for p, c in zip(parents, children, strict=True)]
         return codes, [Cell(values[0], values[1:]) for values in found]
 
     def _splits(
-        self, batch: pa.RecordBatch, kept: npt.NDArray[np.bool_], origin: str
+        self, batch: pa.RecordBatch, kept: npt.NDArray[np.bool_], table: str | None, origin: str
     ) -> tuple[Codes, list[str | None]]:
         name = self.split_column or self.hash_column
         if name is None:
             return np.zeros(batch.num_rows, np.int64), [self.train]
         column = batch.column(name)
+        if table in self.null_is_train:
+            return _distinct(_text(column, name, origin).fill_null(self.train))
         if column.null_count and column.filter(kept).null_count:
+            as_train = f", or make them train with input.allow_missing: [{name}]"
             raise InputError(
                 f"{origin}: column {name!r} decides the split, but has nulls; fill them, or drop "
                 f'those rows with input.filter: [[{name}, "!=", null]]'
+                f"{as_train if self.split_column else ''}"
             )
         if self.split_column:
-            return _distinct(column, name, origin)
+            return _distinct(_text(column, name, origin))
         # Train first and then by name, so that the order of the job's keys changes nothing.
         splits = sorted(self.fractions, key=lambda split: (split != self.train, split))
         edges = np.cumsum([self.fractions[split] for split in splits])
-        uniform = (hash_values(column) >> 11) * 2.0**-53
+        uniform = (hash_values(_hashable(column)) >> 11) * 2.0**-53
         return np.searchsorted(edges / edges[-1], uniform, "right"), list(splits)
 
 
-def _distinct(column: pa.Array, name: str, origin: str) -> tuple[Codes, list[str | None]]:
-    """Numbers a column's values by their text."""
+def _hashable(column: pa.Array) -> pa.Array:
+    column = plain(column)
+    is_bytes = column.type in (pa.binary(), pa.large_binary())
+    return column if is_bytes or pa.types.is_fixed_size_binary(column.type) else as_text(column)
+
+
+def _text(column: pa.Array, name: str, origin: str) -> pa.Array:
     try:
-        encoded = column.cast(pa.large_string()).dictionary_encode(null_encoding="encode")
+        return as_text(column)
     except pa.ArrowException:
         raise InputError(
             f"{origin}: column {name!r} names a source or split, but its {column.type} values are "
             "not text or numbers; use another column"
         ) from None
+
+
+def _distinct(text: pa.Array) -> tuple[Codes, list[str | None]]:
+    encoded = text.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
+
+
+def train_conditions(job: Job) -> list[Condition]:
+    """Returns what a row must meet, besides `input.filter`, to be a train row."""
+    conditions = [] if job.mix == "none" else list(job.mix.filter)
+    if job.split != "none" and not job.split.hash:
+        column = job.split.column or _DEFAULT_SPLIT_COLUMN
+        conditions.append(Condition(column=column, operator="==", values=(job.split.train,)))
+    return conditions
 
 
 def make_classifier(job: Job, schema: pa.Schema) -> Classifier:
@@ -122,7 +150,8 @@ def make_classifier(job: Job, schema: pa.Schema) -> Classifier:
     split_column = None if split is None or split.hash else split.column or _DEFAULT_SPLIT_COLUMN
     if split_column == _DEFAULT_SPLIT_COLUMN and split_column not in schema.names:
         split_column = None
-    filters = {name: table.filter for name, table in job.input.tables().items()}
+    tables = job.input.tables()
+    filters = {name: table.filter for name, table in tables.items()}
     classifier = Classifier(
         train=job.train_split,
         split_column=split_column,
@@ -132,6 +161,7 @@ def make_classifier(job: Job, schema: pa.Schema) -> Classifier:
         size_column=mix.size.column,
         filters=filters,
         train_filter=mix.filter,
+        null_is_train=frozenset(n for n, t in tables.items() if split_column in t.allow_missing),
     )
     for name in by:
         _scalar_type(schema, name, "mix.by")

@@ -1,6 +1,7 @@
 """The leading rows of a piece: all of them, unless `input.limit` asks for fewer."""
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,18 +28,25 @@ def read_part(reader: Reader, part: Part, columns: Sequence[str]) -> Iterator[pa
             return
 
 
-def limit_rows(parts: Sequence[Part], chosen: Sequence[bool], most_rows: int) -> list[Part]:
+def limit_rows(
+    parts: Sequence[Part], chosen: Sequence[bool], most_rows: int, split_column: str | None
+) -> list[Part]:
     """Keeps `most_rows` of the chosen parts' rows: the start of each file, in proportion.
 
     A trial on the first rows alone would often see one source, or no train split.
     """
-    file_rows: Counter[str] = Counter()
-    for part, is_chosen in zip(parts, chosen, strict=True):
-        file_rows[part.piece.file.uri] += part.rows * is_chosen
-    if file_rows.total() <= most_rows:
+    splits: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for part in itertools.compress(parts, chosen):
+        splits[part.piece.constants.get(split_column or "")][part.piece.file.uri] += part.rows
+    totals = [files.total() for files in splits.values()]
+    if sum(totals) <= most_rows:
         return list(parts)
-    rows = list(file_rows.values())
-    left = dict(zip(file_rows, Apportionment(rows, rows).quotas(most_rows), strict=True))
+    quotas = Apportionment(totals, totals).quotas(most_rows)
+    left = {}
+    for files, total, quota in zip(splits.values(), totals, quotas, strict=True):
+        # Rounding running totals spreads a few rows over many files, not over the first ones.
+        ends = [rows * quota // total for rows in itertools.accumulate(files.values(), initial=0)]
+        left.update(zip(files, (b - a for a, b in itertools.pairwise(ends)), strict=True))
     kept = []
     for part, is_chosen in zip(parts, chosen, strict=True):
         if not is_chosen:

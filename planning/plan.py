@@ -22,6 +22,7 @@ from .census import Census, check_source_count
 from .classify import Cell, Classifier
 from .columns import Columns, SizeModel
 from .mixture import TrainSource, plan_mixture
+from .omissions import split_notices
 from .reading import Place, TaskReader
 from .shards import SplitPlan, SplitSize, check_shard_count, plan_split
 from .tasks import Assignment, Run, Shuffle, Task, bundle, plan_shuffle, shuffle_notices
@@ -147,7 +148,8 @@ def make_plan(
             *scan.notices,
             *census.notices,
             *mixture.notices,
-            *_job_notices(job, columns, bool(train), mixture.info),
+            *split_notices(job, scan, classifier, names),
+            *_key_notices(job, mixture.info),
             *shuffle_notices(shuffle, shuffled_shards),
         ),
         input=InputInfo(
@@ -268,13 +270,6 @@ def _routes(
     )
 
 
-def _job_notices(job: Job, columns: Columns, has_train: bool, mix: MixInfo) -> list[Notice]:
-    found = {}
-    if not has_train:
-        found["no_train"] = f"No rows are in the train split, {job.train_split!r}."
-    if job.key and mix.rows_left_out:
-        found["keys_left_out"] = "Rows that the mix leaves out cannot be looked up by key."
-    hashed = job.split != "none" and job.split.hash
-    if hashed and "split" in columns.carried:
-        found["split_ignored"] = "The column 'split' is stored, but split.hash decides the splits."
-    return [Notice(kind=kind, message=message) for kind, message in found.items()]
+def _key_notices(job: Job, mix: MixInfo) -> list[Notice]:
+    message = "Rows that the mix leaves out cannot be looked up by key."
+    return [Notice(kind="keys_left_out", message=message)] if job.key and mix.rows_left_out else []

@@ -88,9 +88,12 @@ def plan_split(
 def check_shard_count(splits: list[SplitPlan]) -> None:
     if (shards := sum(split.shards for split in splits)) > MAX_SHARDS:
         rows = -(-sum(split.rows for split in splits) // (MAX_SHARDS - len(splits)))
+        row_bytes = max(split.estimated_bytes / split.rows for split in splits)
+        remedy = f"set shards.rows to {rows:,} or more, or write fewer rows"
+        if rows * row_bytes > MAX_SHARD_BYTES:
+            remedy = "even the largest shards would be too many, so write fewer rows"
         raise JobError(
-            f"the job would write {shards:,} shards, over the limit of {MAX_SHARDS:,}; "
-            f"set shards.rows to {rows:,} or more, or write fewer rows"
+            f"the job would write {shards:,} shards, over the limit of {MAX_SHARDS:,}; {remedy}"
         )
 
 

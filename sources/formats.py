@@ -56,7 +56,12 @@ def scan_input(listing: Listing) -> Scan:
             who = "the input" if table.name is None else f"source {table.name!r}"
             files = some((file.uri for file in table.files), 3)
             raise InputError(f"{who} has no rows in {files}; point it at data that has rows")
-    return gathered.finish(listing.notices)
+    unopened = [
+        _with_table(file.constants, table, file.entry)
+        for table in listing.tables
+        for file in table.ruled_out
+    ]
+    return dataclasses.replace(gathered.finish(listing.notices), unopened=unopened)
 
 
 def _scan_footers(listing: Listing) -> Iterator[ParquetScan]:

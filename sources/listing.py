@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..schemas.errors import InputError, JobError, some
-from ..schemas.job import InputSpec, TableSpec
+from ..schemas.job import Condition, InputSpec, TableSpec
 from ..schemas.metadata import Notice
 from ..storage.location import FileEntry, Location, wait_until_settled
 from . import orca
@@ -27,6 +27,8 @@ class TableListing:
     data_files: Sequence[DataFile] = ()
     # The `_orca_metadata` that describes a data file, by that file's path.
     orca_metadata: Mapping[str, FileEntry] = field(default_factory=dict)
+    # Files whose partition keys fail the table's filter.
+    ruled_out: Sequence[DataFile] = ()
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,11 @@ class Listing:
         return sorted({file for table in self.tables for file in table.files})
 
 
-def list_input(spec: InputSpec, output: str) -> Listing:
-    """Finds the input's files, leaving out markers and the job's own `output`."""
+def list_input(spec: InputSpec, output: str, train: Sequence[Condition] = ()) -> Listing:
+    """Finds the input's files, leaving out markers and the job's own `output`.
+
+    `train` holds the conditions that train rows meet, so that `limit.files` can take theirs first.
+    """
     finder = Finder(output)
     tables, skipped, repeated = [], [], []
     for name, table in spec.tables().items():
@@ -53,7 +58,7 @@ def list_input(spec: InputSpec, output: str) -> Listing:
                 tables.append(TableListing(name, kaldi_table, list_kaldi(kaldi_table)))
                 continue
             found = finder.find(table.path)
-            tables.append(_list_parquet(name, table, found.files, finder.folders))
+            tables.append(_list_parquet(name, table, found.files, finder.folders, train))
         except (InputError, JobError) as error:
             raise type(error)(f"source {name!r}: {error}" if name else str(error)) from None
         skipped += found.skipped
@@ -79,7 +84,11 @@ def _as_kaldi(table: TableSpec) -> TableSpec | None:
 
 
 def _list_parquet(
-    name: str | None, table: TableSpec, files: list[DataFile], folders: Folders
+    name: str | None,
+    table: TableSpec,
+    files: list[DataFile],
+    folders: Folders,
+    train: Sequence[Condition],
 ) -> TableListing:
     for key in _KALDI_SETTINGS:
         if getattr(table, key) is not None:
@@ -97,12 +106,18 @@ def _list_parquet(
                 f"{file.entry.uri} is not in an Orca dataset, whose {orca.METADATA_FILE} sits "
                 "beside its chunk=N folders; restore that file, or set `format: parquet`"
             )
+    kept, ruled_out = _divide(files, table.filter)
+    # A table needs some file for its schema. The planner then reports that no row is left.
+    files, ruled_out = (kept, ruled_out) if kept else (files, [])
     if table.limit and table.limit.files:
-        files = _trial_files(files, table, table.limit.files)
+        train = train or [Condition(column="split", operator="==", values=("train",))]
+        files = _trial_files(files, train, table.limit.files)
     entries = [file.entry for file in files]
     metadata = {entry.uri: described[entry.uri] for entry in entries if entry.uri in described}
     resolved = table.model_copy(update={"format": "orca" if metadata else "parquet"})
-    return TableListing(name, resolved, [*entries, *set(metadata.values())], files, metadata)
+    return TableListing(
+        name, resolved, [*entries, *set(metadata.values())], files, metadata, ruled_out
+    )
 
 
 def _find_orca_metadata(files: list[DataFile], folders: Folders) -> dict[str, FileEntry]:
@@ -119,23 +134,27 @@ def _find_orca_metadata(files: list[DataFile], folders: Folders) -> dict[str, Fi
     return described
 
 
-def _trial_files(files: list[DataFile], table: TableSpec, count: int) -> list[DataFile]:
+def _divide(
+    files: list[DataFile], conditions: Sequence[Condition]
+) -> tuple[list[DataFile], list[DataFile]]:
+    """Returns the files whose partition keys allow rows that meet the conditions, and the rest."""
+    if not conditions:
+        return files, []
+    # Arrow's compute functions are slow to import, and most jobs have no filter.
+    from .filters import FolderFilter
+
+    judge = FolderFilter()
+    kept: list[DataFile] = []
+    others: list[DataFile] = []
+    for file in files:
+        (kept if judge.keeps(conditions, file.constants) else others).append(file)
+    return kept, others
+
+
+def _trial_files(files: list[DataFile], train: Sequence[Condition], count: int) -> list[DataFile]:
     """Takes a file from each partition in turn, so that a trial has train rows of many sources."""
     partitions = defaultdict(list)
-    for file in files:
+    for file in itertools.chain(*_divide(files, train)):
         partitions[tuple(file.constants.items())].append(file)
-    kept = [held for held in partitions.values() if not _is_filtered_out(held[0], table)]
-    ordered = sorted(
-        kept or partitions.values(), key=lambda held: held[0].constants.get("split") != "train"
-    )
-    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*ordered)))
+    in_turn = filter(None, itertools.chain(*itertools.zip_longest(*partitions.values())))
     return sorted(itertools.islice(in_turn, count), key=lambda file: file.entry.uri)
-
-
-def _is_filtered_out(file: DataFile, table: TableSpec) -> bool:
-    return any(
-        (file.constants[condition.column] in condition.values)
-        != (condition.operator in ("==", "in"))
-        for condition in table.filter
-        if condition.column in file.constants and condition.operator in ("==", "!=", "in", "not in")
-    )

@@ -59,6 +59,8 @@ class Scan:
     notices: Sequence[Notice] = ()
     # Why a column of the schema cannot be read, such as files that disagree about its type.
     problems: Mapping[str, str] = field(default_factory=dict)
+    # The constants of each file that `input.filter` rules out by its folders, and is never opened.
+    unopened: Sequence[Mapping[str, str | None]] = ()
 
     def check_columns(self, names: Iterable[str]) -> None:
         """Raises InputError if one of these columns cannot be read. Unknown names are ignored."""

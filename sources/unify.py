@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from ..schemas.metadata import Notice
 from ..schemas.units import count_of
 from .arrow_types import common_field, loosened
 
-_LEAVE_OUT = "or leave the column out by listing the others in `columns`"
+_LEAVE_OUT = "or, if no other key uses the column, leave it out by listing the others in `columns`"
 
 
 @dataclass
@@ -24,6 +25,9 @@ class Family:
     constants: tuple[str, ...]
     allow_missing: tuple[str, ...]
     files: list[str] = field(default_factory=list)
+
+    def may_lack(self, name: str) -> bool:
+        return any(name == each or fnmatchcase(name, each) for each in self.allow_missing)
 
 
 class Unified(NamedTuple):
@@ -67,7 +71,7 @@ def unify(families: Sequence[Family]) -> Unified:
         if len(held) < len(families):
             common = common.with_type(loosened(common.type)).with_nullable(True)
             having = {id(family): family for _, family in held}
-            lacking = [f for f in ordered if id(f) not in having and name not in f.allow_missing]
+            lacking = [f for f in ordered if id(f) not in having and not f.may_lack(name)]
             if lacking:
                 problems.setdefault(name, _absence(name, list(having.values()), lacking))
         if name.startswith(RESERVED_PREFIX):
@@ -99,7 +103,8 @@ def _conflict(name: str, held: list[tuple[pa.Field, Family]]) -> str:
 def _absence(name: str, having: list[Family], lacking: list[Family]) -> str:
     return (
         f"column {name!r} is in {_name_files(having)} but not in {_name_files(lacking)}; "
-        f"add it to `input.allow_missing` to read it as null there, {_LEAVE_OUT}"
+        f'add it, or "*" for any column, to `input.allow_missing` to read it as null there, '
+        f"{_LEAVE_OUT}"
     )
 
 

@@ -100,7 +100,8 @@ def test_the_mix_filter_spares_other_splits_and_the_input_filter_does_not(data):
     ]
     planned = packmix.plan({"input": {"path": data, "filter": condition}, "output": "out"})
     assert [(split.name, split.rows) for split in planned.splits] == [("train", 1000)]
-    assert "210 rows" in notices(planned)["filtered"].message
+    dropped = "drop 210 rows" if (data / "part.parquet").exists() else "rule out 2 files"
+    assert dropped in notices(planned)["filtered"].message
 
 
 @pytest.mark.parametrize(
@@ -114,6 +115,10 @@ def test_the_mix_filter_spares_other_splits_and_the_input_filter_does_not(data):
         ({"by": [], "beta": 0.5}, r"need mix\.by"),
         ({"size": {"column": "language"}}, "numeric"),
         ({"rows": 5000, "max_passes": 2}, r"2,400 or fewer.*4\.17 or more"),
+        ({"rows": 1_481_476_932, "max_passes": 1}, r"1234564\.11 or more"),
+        ({"rows": 1200, "max_passes": 0.001}, r"at most 0; set mix\.max_passes to 1 or more"),
+        ({"rows": 10**14}, "even the largest shards"),
+        ({"weights": {"news/en": 1}}, "nest the levels"),
         ({"rows": "all", "max_passes": 0.5}, "1 or more"),
         ({"filter": [["nn", ">", 1]]}, r"mix\.filter.*'nn'"),
     ],

@@ -1,13 +1,16 @@
 import datetime as dt
+import math
 from decimal import Decimal
+from uuid import UUID
 
 import pyarrow as pa
 import pytest
 
 from packmix import JobError
-from packmix.planning.filters import passes
 from packmix.schemas.job import Condition
+from packmix.sources.filters import passes
 
+ID = UUID("757c8786-8402-4518-b69b-f6b518ef3f05")
 NOON = dt.datetime(2024, 1, 5, 12, tzinfo=dt.UTC)
 
 
@@ -31,6 +34,20 @@ NOON = dt.datetime(2024, 1, 5, 12, tzinfo=dt.UTC)
         ([dt.date(2024, 1, 5), dt.date(2024, 1, 6)], ">", "2024-01-05", [0, 1]),
         ([NOON, NOON + dt.timedelta(days=1)], "<", "2024-01-06", [1, 0]),
         ([None, None], "==", "a", [0, 0]),
+        ([2**62, 2**62 + 1, 3], "in", [2**62 + 1, "3.0"], [0, 1, 1]),
+        (pa.array([2**64 - 1, 2**64 - 2], pa.uint64()), "in", [-1, 2**64 - 1], [1, 0]),
+        ([10**18, 10**18 + 1], ">", "1e18", [0, 1]),
+        ([0, 1], ">", "1e-300", [0, 1]),
+        ([0, 1], "<", "inf", [1, 1]),
+        ([math.nan, -math.nan, 1.0], "!=", "nan", [0, 0, 1]),
+        (["1e-07", "0.5"], "<", "0.001", [1, 0]),
+        (pa.array([ID.bytes, bytes(16), None], pa.uuid()), "==", str(ID).upper(), [1, 0, 0]),
+        (pa.array([ID.bytes, None], pa.uuid()), "!=", None, [1, 0]),
+        (pa.array(["{}", "[]"], pa.json_()), "==", "{}", [1, 0]),
+        (pa.array([b"a", None], pa.binary_view()), "in", ["a"], [1, 0]),
+        (pa.array([Decimal("1.50"), None], pa.decimal32(5, 2)), "==", "1.5", [1, 0]),
+        ([dt.time(9), dt.time(17, 30)], "<", "12:00", [1, 0]),
+        ([dt.timedelta(seconds=29.5), dt.timedelta(minutes=1)], "<=", "30", [1, 0]),
     ],
 )
 def test_conditions(values, operator, operand, expected):

@@ -1,0 +1,119 @@
+"""Evaluates filter conditions, which are data and never code, on columns and on folder names."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..schemas.errors import JobError
+from ..schemas.job import Condition
+from .scalars import plain
+
+Mask = npt.NDArray[np.bool_]
+
+_ORDERINGS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
+_NUMBER = r"^-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?$"
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# Holds any 64-bit integer and any ordinary decimal, which a float would round.
+_EXACT = pa.decimal256(76, 38)
+
+
+class FolderFilter:
+    """Judges partition keys, each distinct value once."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[tuple[Condition, str | None], bool] = {}
+
+    def keeps(self, conditions: Sequence[Condition], constants: Mapping[str, str | None]) -> bool:
+        """Conditions on other columns are left for the rows to decide."""
+        for condition in (each for each in conditions if each.column in constants):
+            case = condition, constants[condition.column]
+            if case not in self._verdicts:
+                self._verdicts[case] = bool(passes(condition, pa.array([case[1]], pa.string()))[0])
+            if not self._verdicts[case]:
+                return False
+        return True
+
+
+def passes_all(conditions: Sequence[Condition], batch: pa.RecordBatch) -> Mask:
+    kept = np.ones(batch.num_rows, np.bool_)
+    for condition in conditions:
+        kept &= passes(condition, batch.column(condition.column))
+    return kept
+
+
+def passes(condition: Condition, column: pa.Array) -> Mask:
+    """Null equals only null, so `!=` and `not in` keep null rows, and orderings drop them."""
+    texts = [value for value in condition.values if value is not None]
+    found = _mask(column.is_null()) if None in condition.values else np.zeros(len(column), np.bool_)
+    try:
+        if condition.operator in _ORDERINGS:
+            return _mask(_ordered(_ORDERINGS[condition.operator], *_comparable(column, texts)))
+        if texts:
+            found |= _among(*_comparable(column, texts))
+    except pa.ArrowException:
+        raise JobError(
+            f"the filter on {condition.column!r} cannot compare that {column.type} column with "
+            f"{', '.join(map(repr, texts))}; give a value of the column's type"
+        ) from None
+    return found if condition.operator in ("==", "in") else ~found
+
+
+def _comparable(column: pa.Array, texts: Sequence[str]) -> tuple[pa.Array, pa.Array]:
+    """Brings a column, and values as typed, to one type."""
+    if column.type == pa.uuid():
+        texts = [text.lower() for text in texts]
+    column, values = plain(column), pa.array(texts, pa.string())
+    kind = column.type
+    if pa.types.is_float16(kind):
+        return column.cast(pa.float32()), values.cast(pa.float16()).cast(pa.float32())
+    if pa.types.is_duration(kind):
+        # In seconds, since the stored unit is the writer's choice.
+        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, _PER_SECOND[kind.unit]), values.cast(pa.float64())
+    if pa.types.is_time(kind):
+        dated = pa.array([f"1970-01-01 {text}" for text in texts], pa.string())
+        return column, dated.cast(pa.timestamp(kind.unit)).cast(kind)
+    try:
+        return column, values.cast(kind)
+    except pa.ArrowInvalid:
+        if pa.types.is_timestamp(kind) and kind.tz:
+            # A time typed without an offset is in the column's zone.
+            return column, pc.assume_timezone(values.cast(pa.timestamp(kind.unit)), kind.tz)
+        if not (pa.types.is_integer(kind) or pa.types.is_decimal(kind)):
+            raise
+    # Such as 2.5, 1e6, or 300 against an int8 column.
+    rounded = values.cast(pa.float64())
+    if all(each == 0 or 1e-15 < abs(each) < 1e30 for each in rounded.to_pylist()):
+        try:
+            return column.cast(_EXACT), values.cast(_EXACT)
+        except pa.ArrowInvalid:
+            pass
+    return column.cast(pa.float64(), safe=False), rounded
+
+
+def _among(column: pa.Array, values: pa.Array) -> Mask:
+    if not pa.types.is_floating(column.type):
+        return _mask(pc.is_in(column, values))
+    # Sets compare bits: adding zero turns -0 into 0, and NaN has many patterns.
+    column, values = (pc.add(each, pa.scalar(0, each.type)) for each in (column, values))
+    found = _mask(pc.is_in(column, values))
+    return found | _mask(pc.is_nan(column)) if _mask(pc.is_nan(values)).any() else found
+
+
+def _ordered(function: str, column: pa.Array, values: pa.Array) -> pa.Array:
+    as_typed = pc.call_function(function, [column, values[0]])
+    is_text = column.type in (pa.string(), pa.large_string())
+    if not is_text or not pc.match_substring_regex(values[0], _NUMBER).as_py():
+        return as_typed
+    # Folder values are text, yet `hour=9` comes before `hour=10`.
+    is_number = pc.match_substring_regex(column, _NUMBER)
+    numbers = pc.if_else(is_number, column, None).cast(pa.float64())
+    as_numbers = pc.call_function(function, [numbers, values[0].cast(pa.float64())])
+    return pc.coalesce(as_numbers, as_typed)
+
+
+def _mask(booleans: pa.Array) -> Mask:
+    return np.array(booleans.fill_null(False).to_numpy(zero_copy_only=False), np.bool_)
