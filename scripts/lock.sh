@@ -12,6 +12,6 @@ compile() {
     --custom-compile-command scripts/lock.sh "$@"
 }
 
-compile setup.py --all-extras requirements/core.in requirements/all.in \
+compile setup.py --all-extras requirements/{core,all,benchmarks}.in \
   --output-file requirements/lock.txt "$@"
 compile requirements/airflow.in --output-file requirements/airflow-lock.txt "$@"

@@ -4,6 +4,7 @@
 #   scripts/venv.sh base      packmix, plus the extras listed in PACKMIX_EXTRAS (such as tft,jax)
 #   scripts/venv.sh core      packmix, and what the core tests need
 #   scripts/venv.sh all       packmix with every extra, the linters and the test servers
+#   scripts/venv.sh bench     all that, and the peers that the benchmarks compare with
 #   scripts/venv.sh airflow   Airflow alone, whose requirements clash with Beam's
 set -euo pipefail
 CDPATH='' cd -- "$(dirname -- "$0")/.."
@@ -14,14 +15,15 @@ python='>=3.11'
 case $name in
   base) install=(-c requirements/lock.txt -e ".${PACKMIX_EXTRAS:+[$PACKMIX_EXTRAS]}") ;;
   core) install=(-c requirements/lock.txt -e . -r requirements/core.in) ;;
-  all)
+  all | bench)
     python='>=3.11,<3.14' # TensorFlow has no wheels for later versions.
     install=(-c requirements/lock.txt -e . -r setup.py --all-extras)
     install+=(-r requirements/core.in -r requirements/all.in)
+    if [[ $name == bench ]]; then install+=(-r requirements/benchmarks.in); fi
     ;;
   airflow) install=(-c requirements/airflow-lock.txt -r requirements/airflow.in) ;;
   *)
-    echo "usage: scripts/venv.sh base|core|all|airflow" >&2
+    echo "usage: scripts/venv.sh base|core|all|bench|airflow" >&2
     exit 2
     ;;
 esac
