@@ -157,7 +157,7 @@ def make_plan(
         ),
         info=scan.info,
         columns=columns,
-        routes=_routes(job.seed, mixture.info.round, mixture.sources if shuffled else [], splits),
+        routes=_routes(job.seed, mixture.info.round, sources if shuffled else [], splits),
         shuffle=shuffle,
         rows_read=rows_read,
         rows_written=rows_written,

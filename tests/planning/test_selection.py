@@ -127,3 +127,11 @@ def test_a_new_file_with_float_ids_moves_no_row_between_hash_splits(tmp_path):
         packmix.build({"input": tmp_path / "in", "output": tmp_path / name, "split": split})
         held_out.append(set(read_split(tmp_path / name, "valid")["id"].to_pylist()))
     assert held_out[0] == held_out[1]
+
+
+def test_a_source_with_only_held_out_rows_is_stored(tmp_path):
+    write(tmp_path / "in", {"language=en/split=train": IDS, "language=de/split=test": IDS})
+    job = {"input": tmp_path / "in", "output": tmp_path / "out", "shards": {"rows": 3}}
+    packmix.build(job | {"mix": {"by": "language"}})
+    assert sorted(read_split(job["output"])["id"].to_pylist()) == list(range(10))
+    assert read_split(job["output"], "test")["language"].to_pylist() == ["de"] * 10
