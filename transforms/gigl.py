@@ -5,7 +5,8 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -14,12 +15,13 @@ import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from ..quantize.arrays import Floats, as_float32
-from ..quantize.global_range import GlobalCodec, fit_global
+from ..quantize.global_range import GlobalCodec
 from ..quantize.groups import FeatureGroup
-from ..quantize.statistics import GroupStatistics
+from ..quantize.summaries import SignSums
 from ..quantize.values import read_values
 from ..schemas.errors import InputError, JobError, some, suggest
 from ..schemas.layout import layout_of
+from .gigl_clips import ClipPoints
 
 __all__ = ["FeatureQuantizationSpec", "apply_feature_quantization_transform"]
 
@@ -53,11 +55,10 @@ def apply_feature_quantization_transform(
     """Packs features into one `list<binary>` column, and writes their statistics as JSON.
 
     Returns the batches and their physical metadata. That is a `DatasetMetadata` if
-    `logical_metadata` is one, and an `AsSingleton` if it is a PCollection of one. Every error is
-    a ValueError.
+    `logical_metadata` is one, and an `AsSingleton` if it is a PCollection of one, or the
+    `AsSingleton` that an earlier call returned. Every error is a ValueError.
 
-    Clip points follow GiGL's rank rule exactly while `rows * ceil(features / 8)` is at most
-    262,144. Beyond that they come from a random sample, and differ a little between runs.
+    The statistics are exact at any size, so they do not depend on batches, order or workers.
     """
     spec = FeatureQuantizationSpec(quantization_spec.feature_keys, quantization_spec.bits)
     keys = tuple(spec.feature_keys)
@@ -73,6 +74,8 @@ def apply_feature_quantization_transform(
     earlier = sum(label.rpartition("/")[2].startswith(f"{_LABEL}[") for label in applied)
     label = f"[{earlier}]"
 
+    if isinstance(logical_metadata, beam.pvalue.AsSingleton):
+        logical_metadata = logical_metadata.pvalue
     if isinstance(logical_metadata, beam.PCollection):
         physical = beam.pvalue.AsSingleton(
             logical_metadata | f"PhysicalMetadata{label}" >> beam.Map(_physical_metadata, group)
@@ -92,11 +95,11 @@ class _Quantize(beam.PTransform):
         self._metadata, self._path = metadata, path
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        codec = (
-            batches
-            | "Observe" >> beam.CombineGlobally(_Observe(self._group))
-            | "Fit" >> beam.Map(_fit)
-        )
+        if self._group.bits == 1:
+            observe = beam.CombineGlobally(_SumBySign(self._group))
+        else:
+            observe = ClipPoints(partial(_matrix, group=self._group))
+        codec = batches | "Observe" >> observe | "Fit" >> beam.Map(_codec, self._group)
         _ = (
             codec
             | "Describe" >> beam.Map(_json, self._group, self._logical_keys, self._metadata)
@@ -106,38 +109,31 @@ class _Quantize(beam.PTransform):
         return batches | "Pack" >> pack.with_output_types(pa.RecordBatch)
 
 
-class _Observe(beam.CombineFn):
+class _SumBySign(beam.CombineFn):
     def __init__(self, group: FeatureGroup):
         self._group = group
 
-    def create_accumulator(self) -> GroupStatistics:
-        return GroupStatistics(replace(self._group, columns=(self._group.name,), kind="vector"))
+    def create_accumulator(self) -> SignSums:
+        return SignSums()
 
-    def add_input(self, statistics: GroupStatistics, batch: pa.RecordBatch) -> GroupStatistics:
-        matrix = _matrix(batch, self._group)
-        vectors = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
-        # These rows have no numbers, and hashing their values would sample equal rows together.
-        keys = np.random.default_rng().integers(2**64, size=batch.num_rows, dtype=np.uint64)
-        statistics.add(pa.record_batch({self._group.name: vectors}), keys, _origin)
-        return statistics
+    def add_input(self, sums: SignSums, batch: pa.RecordBatch) -> SignSums:
+        sums.add(_matrix(batch, self._group))
+        return sums
 
-    def merge_accumulators(self, parts: Iterable[GroupStatistics]) -> GroupStatistics:
-        merged = self.create_accumulator()
+    def merge_accumulators(self, parts: Iterable[SignSums]) -> SignSums:
+        merged = SignSums()
         for part in parts:
             merged.merge(part)
         return merged
 
-    def extract_output(self, statistics: GroupStatistics) -> GroupStatistics:
-        return statistics
+    def extract_output(self, sums: SignSums) -> tuple[float, float]:
+        return sums.means()
 
 
-def _fit(statistics: GroupStatistics) -> GlobalCodec:
-    group = statistics.group
-    if statistics.rows:
-        return fit_global(statistics.observations(), group.bits)
-    if group.bits > 1:
+def _codec(ends: tuple[float, float] | None, group: FeatureGroup) -> GlobalCodec:
+    if ends is None:
         raise InputError(f"there are no values to compute the clip points of {group.name!r} from")
-    return GlobalCodec(bits=1, width=math.prod(group.shape or ()), low=0.0, high=0.0)
+    return GlobalCodec(bits=group.bits, width=len(group.columns), low=ends[0], high=ends[1])
 
 
 def _pack(batch: pa.RecordBatch, group: FeatureGroup, codec: GlobalCodec) -> pa.RecordBatch:

@@ -6,14 +6,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
-from apache_beam.options.pipeline_options import PipelineOptions
+import tensorflow_transform as tft
+import tensorflow_transform.beam as tft_beam
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.testing.util import assert_that, equal_to
 from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_transform.tf_metadata.dataset_metadata import DatasetMetadata
 from tfx_bsl.coders.example_coder import RecordBatchToExamplesEncoder
 
 from packmix.loaders.gigl import FeatureDecoder
+from packmix.pipelines.local import LocalOptions
+from packmix.quantize.global_range import clip_points
 from packmix.transforms.gigl import FeatureQuantizationSpec, apply_feature_quantization_transform
 
 PACKED = "node_packed_features"
@@ -29,7 +33,7 @@ METADATA = DatasetMetadata.from_feature_spec(
 
 
 def pipeline():
-    return beam.Pipeline(FnApiRunner(), PipelineOptions([]))
+    return beam.Pipeline(FnApiRunner(), LocalOptions([]))
 
 
 def save_batches(batches, path):
@@ -145,12 +149,46 @@ def test_an_outlier_beside_a_constant_does_not_spill_into_its_neighbour(tmp_path
     assert rows[PACKED][:2].to_pylist() == [[b"\x0f"], [b"\x00"]]
 
 
-def test_clip_points_of_a_large_input_are_near_their_ranks_despite_equal_batches(tmp_path):
-    values = np.random.default_rng(0).permutation(50_000).astype(np.float32)
-    _, text, _ = quantize(tmp_path, [batch(a=values)] * 8, ["a"], 8)
-    found = json.loads(text)
-    assert found["clip_min"] / len(values) == pytest.approx(0.005, abs=0.001)
-    assert found["clip_max"] / len(values) == pytest.approx(0.995, abs=0.001)
+@pytest.mark.parametrize(("scale", "shift"), [(1e3, 0), (1e-3, -40)], ids=["wide", "in one bin"])
+def test_clip_points_of_a_large_input_are_exact(tmp_path, scale, shift):
+    values = (np.random.default_rng(0).normal(size=300_000) * scale + shift).astype(np.float32)
+    parts = [batch(a=part) for part in np.split(values, [7, 100_000])]
+    with pipeline() as p:
+        spec, path = FeatureQuantizationSpec(["a"], 8), tmp_path / "stats.json"
+        apply_feature_quantization_transform(p | beam.Create(parts), METADATA, ["a"], spec, path)
+    found = json.loads(path.read_text())
+    expected = np.sort(values)[[1501, 298_498]].tolist()
+    assert [found["clip_min"], found["clip_max"]] == expected == list(clip_points(values))
+
+
+def test_it_follows_tensorflow_transform_and_itself_with_either_kind_of_metadata(tmp_path):
+    def function(inputs):
+        return {"id": inputs["id"], "a": tft.scale_to_0_1(inputs["a"]), "b": -inputs["a"]}
+
+    spec = {"id": tf.io.FixedLenFeature([], tf.int64), "a": SCALAR}
+    with tft_beam.Context(str(tmp_path / "temp")), pipeline() as p:
+        rows = p | beam.Create([{"id": 0, "a": 2.0}, {"id": 1, "a": 6.0}])
+        analyze = tft_beam.AnalyzeAndTransformDataset(function, output_record_batches=True)
+        (pairs, eager), _ = (rows, DatasetMetadata.from_feature_spec(spec)) | analyze
+        batches = pairs | beam.Keys()
+        for kind, metadata in (("eager", eager), ("deferred", eager.deferred_metadata)):
+            rows = batches
+            for key in "ab":
+                path = tmp_path / f"{kind}-{key}.json"
+                rows, metadata = apply_feature_quantization_transform(
+                    rows, metadata, [key], FeatureQuantizationSpec([key], 4), path, f"packed_{key}"
+                )
+            found = rows | f"Rows {kind}" >> beam.FlatMap(
+                lambda rows, metadata: [
+                    [row[feature.name] for feature in metadata.schema.feature]
+                    for row in rows.to_pylist()
+                ],
+                metadata,
+            )
+            expected = [[[0], [b"\x00"], [b"\xf0"]], [[1], [b"\xf0"], [b"\x00"]]]
+            assert_that(found, equal_to(expected), label=kind)
+    for kind in ("eager", "deferred"):
+        assert json.loads((tmp_path / f"{kind}-b.json").read_text())["clip_min"] == -6
 
 
 def test_it_applies_twice_in_one_pipeline(tmp_path):
