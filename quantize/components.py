@@ -13,6 +13,8 @@ from .ordered import OrderedSample
 # With fewer sampled rows than this for each dimension, components flatter the rows they came from.
 _AMPLE_ROWS_PER_DIMENSION = 16
 _ROWS_TO_LEARN_SHAPE = 1000
+# Of the largest; smaller ones are rounding error.
+_LEAST_EIGENVALUE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Components:
         mean = rows.mean(axis=0, dtype=np.float64)
         rows = rows if len(varied) == width else rows[:, varied]
         axes, variances = _principal_axes(rows, mean[varied])
-        projected = np.concatenate([as_float32(p @ axes) for p in _centred(rows, mean[varied])])
+        projected = _projected(rows, mean[varied], axes)
         choices, errors = _component_quantizers(projected, variances)
         # Components of nothing soak up any bits that the real ones cannot take.
         errors = np.pad(errors, ((0, width - len(varied)), (0, 0)))
@@ -57,18 +59,49 @@ def _principal_axes(rows: Floats, mean: Doubles) -> tuple[Doubles, Doubles]:
     """Returns the axes as columns, and the variance that new rows should have along each."""
     count, width = rows.shape
     held = -(-count // 5) if 2 < count < _AMPLE_ROWS_PER_DIMENSION * width else 0
-    scatter, caught = np.zeros((width, width)), np.zeros(width)
-    for part in _centred(rows[held:], mean):
-        scatter += part.T @ part
-    if held:
-        # Axes from most of the rows show how much of the other rows the k-th axis catches.
-        axes = np.linalg.eigh(scatter)[1]
-        for part in _centred(rows[:held], mean):
-            caught += np.square(part @ axes).sum(axis=0) / held
-            scatter += part.T @ part
-        del axes
+    caught = np.zeros(width)
+    if held and count - held < width:
+        caught = _caught_by_few(rows[held:], rows[:held], mean)
+        scatter = _scatter(rows, mean)
+    else:
+        scatter = _scatter(rows[held:], mean)
+        if held:
+            # Axes from most of the rows show how much of the other rows the k-th axis catches.
+            unseen = _projected(rows[:held], mean, np.linalg.eigh(scatter)[1])
+            caught = np.square(unseen, dtype=np.float64).mean(axis=0)
+            scatter += _scatter(rows[:held], mean)
     sums, axes = np.linalg.eigh(scatter)
-    return axes, np.maximum(sums / count, _increasing(caught))
+    # Among axes that look alike, those with more of the sample get any odd bits.
+    tilt = 1 + 1e-6 * np.arange(width) / max(width, 1)
+    return axes, np.maximum(sums / count, _increasing(caught) * tilt)
+
+
+def _caught_by_few(seen: Floats, unseen: Floats, mean: Doubles) -> Doubles:
+    """Returns the unseen rows' variance along the axes of fewer rows than dimensions, least first.
+
+    The rows' products with each other give those axes, from a smaller matrix than their scatter.
+    """
+    centred, others = seen - mean, unseen - mean
+    products, overlaps = centred @ centred.T, others @ centred.T
+    del centred
+    sums, mixtures = np.linalg.eigh(products)
+    real = sums > sums[-1] * _LEAST_EIGENVALUE
+    spanned = np.square(overlaps @ mixtures).mean(axis=0)[real] / sums[real]
+    spare = len(mean) - len(spanned)
+    left = max(np.square(others).sum() / len(others) - spanned.sum(), 0)
+    return np.concatenate([np.full(spare, left / spare), spanned])
+
+
+def _scatter(rows: Floats, mean: Doubles) -> Doubles:
+    scatter = np.zeros((len(mean), len(mean)))
+    for part in _centred(rows, mean):
+        scatter += part.T @ part
+    return scatter
+
+
+def _projected(rows: Floats, mean: Doubles, axes: Doubles) -> Floats:
+    single = as_float32(axes)
+    return np.concatenate([as_float32(part) @ single for part in _centred(rows, mean)])
 
 
 def _centred(rows: Floats, mean: Doubles) -> Iterator[Doubles]:

@@ -158,6 +158,6 @@ class FittedFeature:
         return (
             f"column {self.group.label(feature)!r} has a null or NaN in {where}, and the "
             f"{self.codec.bits}-bit `{self.codec.scheme}` codec of {self.group.name!r} has no code "
-            f"for that; fit it with `missing: impute` to store the train median, or with "
-            f"{reserve}, or fill or filter those rows"
+            "for that; fill or filter those rows, or fit a new codec (not through `codecs_from`) "
+            f"with `missing: impute` to store the train median, or with {reserve}"
         )

@@ -1,75 +1,89 @@
 """From statistics to a codec: which scheme, what to do about missing values, and what to say."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from ..schemas.errors import some
 from ..schemas.limits import MAX_PCA_WIDTH
-from ..schemas.metadata import Notice
 from .arrays import Bools, Floats, as_float32
 from .blas import one_blas_thread
 from .codec import Codec
 from .feature import FittedFeature
+from .fit_notices import fit_notices
 from .global_range import fit_global
 from .groups import FeatureGroup
 from .ordered import OrderedSample
+from .outliers import Fences
 from .pca import fit_pca
 from .quantile import fit_quantile
 from .reference import Reference
 from .statistics import GroupStatistics, Observations
 from .uniform import fit_uniform
-from .values import float_type
 
 _PCA_MARGIN_DB = 1.0
 _LEAST_ROWS_TO_COMPARE = 16
-_MOST_NAMES = 100
+# From this size a rotation is slow to fit, and gains little from the last sixteenth of the rows.
+_LARGE_SAMPLE_VALUES = 4_000_000
+
+
+class _Fitted(NamedTuple):
+    codec: Codec
+    choice: str = ""
+    # The features whose farthest values were left out.
+    wild: Bools | None = None
 
 
 def fit_feature(statistics: GroupStatistics) -> FittedFeature:
     """Fits a group's codec. The same statistics always give the same codec file."""
     group, seen = statistics.group, statistics.observations()
     ordered = OrderedSample.of(seen.sample())
-    codec, choice = _fit_codec(group, seen, ordered)
+    codec, choice, wild = _fit_codec(group, seen, ordered)
     codec = replace(
         codec,
         shape=group.shape or (),
         framed=group.kind == "frames",
         imputed=_typical_values(seen, ordered) if group.missing == "impute" else None,
     )
-    notices = _empty_notice(group, seen) + _precision_notice(statistics, seen, ordered)
-    return FittedFeature(group, codec, choice, tuple(notices), Reference.of(ordered))
+    wild = np.zeros(seen.width, bool) if wild is None else wild
+    notices = fit_notices(statistics, seen, ordered, wild)
+    return FittedFeature(group, codec, choice, notices, Reference.of(ordered))
 
 
-def _fit_codec(
-    group: FeatureGroup, seen: Observations, ordered: OrderedSample
-) -> tuple[Codec, str]:
+def _fit_codec(group: FeatureGroup, seen: Observations, ordered: OrderedSample) -> _Fitted:
     if group.missing != "impute" and (seen.low > seen.high).all():
-        nowhere = np.ones(seen.width, bool)
-        return fit_uniform(ordered, seen.extremes(), group.bits, nowhere), "no values to fit on"
+        codec = fit_uniform(ordered, seen.extremes(), group.bits, np.ones(seen.width, bool))
+        return _Fitted(codec, "no values to fit on")
     if group.scheme == "global":
-        return fit_global(seen, group.bits), ""
+        return _Fitted(fit_global(seen, group.bits))
     extremes = seen.extremes()
     if group.missing == "impute":
         extremes = np.nan_to_num(extremes[0]), np.nan_to_num(extremes[1])
-    reserved = _reserved(group, seen)
     scalars = group.scheme == "auto" and (group.kind == "scalars" or seen.width == 1)
     if seen.distinct and (scalars or group.scheme == "quantile"):
-        codec = fit_quantile(
-            ordered, extremes, seen.distinct, group.bits, reserved, group.missing == "auto"
-        )
-        return codec, "scalar columns" if scalars else ""
-    use_pca, choice = group.scheme == "pca", ""
-    if group.scheme == "auto":
-        use_pca, choice = _choose(group, seen, extremes)
-    if use_pca:
-        with one_blas_thread():
-            return fit_pca(seen.sample(), extremes, group.bits), choice
+        reserved, if_cheap = _reserved(group, seen), group.missing == "auto"
+        buckets = fit_quantile(ordered, extremes, seen.distinct, group.bits, reserved, if_cheap)
+        return _Fitted(buckets, "scalar columns" if scalars else "")
+    if group.scheme == "uniform":
+        return _Fitted(_fit_ranges(group, seen, ordered, extremes))
+    sample, fences = seen.sample(), Fences.of(ordered)
+    if fences.crossed.any():
+        sample, extremes = fences.tame(sample, extremes)
+        ordered = OrderedSample.of(sample)
+    if group.scheme == "pca":
+        return _Fitted(fit_pca(sample, extremes, group.bits), "", fences.crossed)
+    rotated, choice = _try_pca(group, seen, sample, extremes)
+    return _Fitted(rotated or _fit_ranges(group, seen, ordered, extremes), choice, fences.crossed)
+
+
+def _fit_ranges(
+    group: FeatureGroup, seen: Observations, ordered: OrderedSample, extremes: tuple[Floats, Floats]
+) -> Codec:
+    reserved = _reserved(group, seen)
     # Where some features have gaps, the others are likely to have them in other splits.
     if group.bits > 1 and (reserved & (seen.low <= seen.high)).any():
         reserved[:] = True
-    return fit_uniform(ordered, extremes, group.bits, reserved), choice
+    return fit_uniform(ordered, extremes, group.bits, reserved)
 
 
 def _reserved(group: FeatureGroup, seen: Observations) -> Bools:
@@ -83,30 +97,33 @@ def _reserved(group: FeatureGroup, seen: Observations) -> Bools:
     return np.asarray(gaps)
 
 
-def _choose(
-    group: FeatureGroup, seen: Observations, extremes: tuple[Floats, Floats]
-) -> tuple[bool, str]:
-    """Says whether `pca` beats `uniform` on sampled rows that neither was fitted on, and why."""
+def _try_pca(
+    group: FeatureGroup, seen: Observations, sample: Floats, extremes: tuple[Floats, Floats]
+) -> tuple[Codec | None, str]:
+    """Returns a `pca` codec if it beats `uniform` on rows that neither was fitted on, and why."""
     if seen.width > MAX_PCA_WIDTH:
-        return False, f"pca takes at most {MAX_PCA_WIDTH:,} values in a row"
+        return None, f"pca takes at most {MAX_PCA_WIDTH:,} values in a row"
     if group.missing == "reserve" or (group.missing == "auto" and seen.missing.any()):
-        return False, "pca has no code for missing values"
-    sample = seen.sample()
+        return None, "pca has no code for missing values"
     if len(sample) < _LEAST_ROWS_TO_COMPARE:
-        return False, "too few rows to compare schemes"
-    held, rest = np.split(sample, [max(len(sample) // 8, _LEAST_ROWS_TO_COMPARE // 4)])
+        return None, "too few rows to compare schemes"
+    large = sample.size >= _LARGE_SAMPLE_VALUES
+    held_rows = max(len(sample) // (16 if large else 8), _LEAST_ROWS_TO_COMPARE // 4)
+    held, rest = np.split(sample, [held_rows])
     unreserved = np.zeros(seen.width, bool)
     uniform = _error(fit_uniform(OrderedSample.of(rest), extremes, group.bits, unreserved), held)
     if uniform == 0:
-        return False, "uniform was lossless on held-out rows"
+        return None, "uniform was lossless on held-out rows"
+    trial = fit_pca(rest, extremes, group.bits)
     with one_blas_thread():
-        pca = _error(fit_pca(rest, extremes, group.bits), held)
-    gain = 10 * np.log10(uniform / max(pca, uniform * 1e-10))
-    return (
-        bool(gain >= _PCA_MARGIN_DB),
+        gain = 10 * np.log10(uniform / max(_error(trial, held), uniform * 1e-10))
+    choice = (
         f"pca was {abs(gain):.1f} dB {'better' if gain >= 0 else 'worse'} than uniform on held-out "
-        f"rows, and needs to be {_PCA_MARGIN_DB:g} dB better",
+        f"rows, and needs to be {_PCA_MARGIN_DB:g} dB better"
     )
+    if gain < _PCA_MARGIN_DB:
+        return None, choice
+    return trial if large else fit_pca(sample, extremes, group.bits), choice
 
 
 def _error(codec: Codec, rows: Floats) -> float:
@@ -120,42 +137,3 @@ def _typical_values(seen: Observations, ordered: OrderedSample) -> Floats:
     """Returns each feature's median, or 0 if it has no values."""
     unsampled = np.nan_to_num(seen.extremes()[0])
     return as_float32(np.where(ordered.counts > 0, ordered.centre, unsampled))
-
-
-def _empty_notice(group: FeatureGroup, seen: Observations) -> list[Notice]:
-    names = _labels(group, seen.low > seen.high)
-    if not names:
-        return []
-    outcome = "decodes as NaN" if group.missing != "impute" else "is imputed as 0"
-    message = (
-        f"packed group {group.name!r}: the train split has no finite value of {some(names)}, so "
-        f"nothing was fitted there and it {outcome}; check the input, or take it out of `pack`"
-    )
-    return [Notice(kind="all_missing", message=message, names=names[:_MOST_NAMES])]
-
-
-def _precision_notice(
-    statistics: GroupStatistics, seen: Observations, ordered: OrderedSample
-) -> list[Notice]:
-    """Warns of columns whose values run together in float32, as ids and timestamps do."""
-    group = statistics.group
-    integral = np.array([pa.types.is_integer(kind) for kind in statistics.value_types])
-    rounded = np.array([float_type(kind) is np.float64 for kind in statistics.value_types])
-    varied = seen.low < seen.high
-    largest = np.where(seen.low <= seen.high, np.maximum(-seen.low, seen.high), 0)
-    typical = np.abs(ordered.centre)
-    crowded = (typical > 2**24) | (typical * 2.0**-24 * 1024 > seen.high - seen.low)
-    names = _labels(group, rounded & np.where(integral, largest > 2**24, varied & crowded))
-    if not names:
-        return []
-    message = (
-        f"packed group {group.name!r}: float32 cannot tell the values of {some(names)} apart; "
-        "carry ids and timestamps unpacked, or subtract an offset first"
-    )
-    return [Notice(kind="precision", message=message, names=names[:_MOST_NAMES])]
-
-
-def _labels(group: FeatureGroup, marked: Bools) -> tuple[str, ...]:
-    if marked.all():
-        return group.columns
-    return tuple(group.label(feature) for feature in np.flatnonzero(marked).tolist())

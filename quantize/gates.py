@@ -84,8 +84,13 @@ def _concerns(feature: FeatureQuality, loss: SplitQuality) -> Iterator[tuple[str
     if lost:
         yield "saturated", lost, f"no value of {some(lost)} is within what the codec was fitted on"
     floor = max(_NOTABLE_DRIFT, loss.drift_noise or 0)
-    if names := [each.name for each in features if (each.drift or 0) > floor]:
-        text = f"{some(names)} drifted by up to {loss.drift:.2f} from what the codec was fitted on"
+    drifted = [each for each in features if (each.drift or 0) > floor]
+    if names := [each.name for each in drifted if each.missing == each.values]:
+        text = f"every value of {some(names)} is missing, unlike when the codec was fitted"
+        yield "all_missing", names, f"{text}; check the input"
+    if moved := [each for each in drifted if each.missing < each.values]:
+        names, most = [each.name for each in moved], max(each.drift or 0 for each in moved)
+        text = f"{some(names)} drifted by up to {most:.2f} from what the codec was fitted on"
         yield "drift", names, f"{text}; consider fitting new codecs"
     if loss.sampled_rows < _LEAST_ROWS_TO_WARN:
         return
@@ -94,11 +99,20 @@ def _concerns(feature: FeatureQuality, loss: SplitQuality) -> Iterator[tuple[str
     floor = _NOTABLE_SATURATION + coarseness
     if names := [each.name for each in features if each.saturated_share > floor]:
         text = f"over {floor:.0%} of the values of {some(names)} are out of range and saturated"
-        yield "saturated", names, f"{text}; check the data, or fit a range for each feature"
+        remedy = "compare them with the data that the codec was fitted on"
+        if feature.scheme == "global":
+            remedy = "`global` has one range for all features, and `scheme: auto` has one for each"
+        yield "saturated", names, f"{text}; {remedy}"
     floor = _NOTABLE_RANK_ERROR + coarseness / 2
     # A vector is used whole, so a few near-dead dimensions that lose their order do not matter.
     if feature.kind != "scalars" and (loss.rank_error or 0) <= floor:
         return
-    if names := [each.name for each in features if (each.rank_error or 0) > floor]:
+    # Drift explains a loss of order, and has another remedy.
+    explained = {each.name for each in drifted}
+    names = [each.name for each in features if (each.rank_error or 0) > floor]
+    if names := [name for name in names if name not in explained]:
         text = f"{some(names)} lost much of their order (rank error over {floor:.2f})"
-        yield "rank_error", names, f"{text}; `scheme: quantile` suits heavy tails and mixed scales"
+        remedy = "`scheme: quantile` suits heavy tails and mixed scales"
+        if feature.scheme == "quantile":
+            remedy = "check the data, or use more bits"
+        yield "rank_error", names, f"{text}; {remedy}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .arrays import Array, Doubles, Floats, slices
+from .arrays import Array, Bools, Doubles, Floats, slices
 from .ordered import transposed
 from .reference import Reference
 
@@ -68,8 +68,9 @@ def measure_losses(
 def _rank_errors(values: Floats, decoded: Floats, weights: Doubles) -> Doubles:
     """Returns how far each value's rank is from that of the sampled value nearest its decoding.
 
-    Tied values share their middle rank. Going by the nearest value means that a 1 which decodes
-    as 0.98 has kept its rank among 0s and 1s.
+    Going by the nearest value means that a 1 which decodes as 0.98 has kept its rank among 0s and
+    1s. A decoding takes the middle rank of its ties, but a tied value may claim any of theirs: a
+    frequent 0 that decodes as 0.01 has hardly moved.
     """
     # Sorting values with their places attached is quicker than argsort, and settles ties.
     bits = (values + np.float32(0)).view(np.int32)
@@ -84,19 +85,28 @@ def _rank_errors(values: Floats, decoded: Floats, weights: Doubles) -> Doubles:
     ranks, distinct = (edges[:-1] + edges[1:]) / 2, ordered[starts]
     nearest = np.searchsorted((distinct[:-1] + distinct[1:]) / 2, decoded[order])
     errors = np.empty(len(values))
-    errors[order] = np.abs(ranks[nearest] - ranks[np.cumsum(first) - 1])
+    own = np.cumsum(first) - 1
+    moved = np.abs(ranks[nearest] - ranks[own])
+    if len(starts) < len(values):
+        leeway = np.diff(edges) / 2 * (1 - 1 / np.diff(starts, append=len(values)))
+        moved = np.maximum(moved - leeway[own], 0)
+    errors[order] = moved
     return errors
 
 
 def measure_drift(
-    sample: Floats, weights: Doubles, reference: Reference
+    sample: Floats, weights: Doubles, reference: Reference, rows: int, vanished: Bools
 ) -> tuple[Doubles, Doubles]:
     """Returns each feature's Kolmogorov-Smirnov distance from the fitted data, at its quantiles.
 
-    Also returns the distance that sampling alone might reach. Both are NaN without values.
+    Also returns the distance that sampling alone might reach. Both are NaN without values,
+    except that a `vanished` feature, finite in none of the `rows`, has lost all that it had.
     """
     width = sample.shape[1]
-    drift, noise = np.full(width, np.nan), np.full(width, np.nan)
+    gone = vanished & (reference.counts > 0)
+    # The fullest feature stands for the size of the fitted sample.
+    drift = np.where(gone, reference.counts / max(reference.counts.max(), 1), np.nan)
+    scarcity = np.where(gone, 1 / max(rows, 1), np.nan)
     for feature, column in enumerate(transposed(sample)):
         finite = np.isfinite(column)
         if not (finite.any() and reference.counts[feature]):
@@ -108,9 +118,8 @@ def measure_drift(
         below = mass[ordered.searchsorted(points, "left")] - reference.share_below[feature]
         at_most = mass[ordered.searchsorted(points, "right")] - reference.share_at_most[feature]
         drift[feature] = min(max(np.abs(below).max(), np.abs(at_most).max()), 1)
-        scarcity = np.square(own).sum() / own.sum() ** 2 + 1 / reference.counts[feature]
-        noise[feature] = np.sqrt(scarcity * np.log(2 * width / _FALSE_ALARMS) / 2)
-    return drift, noise
+        scarcity[feature] = np.square(own).sum() / own.sum() ** 2 + 1 / reference.counts[feature]
+    return drift.round(6), np.sqrt(scarcity * np.log(2 * width / _FALSE_ALARMS) / 2)
 
 
 def weighted_quantiles(values: Array, weights: Doubles, shares: Doubles) -> Doubles:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from .arrays import FLOAT32_MAX, Array, Bytes, Floats, as_float32, repeated, slices, tiles
+from .blas import one_blas_thread
 from .buckets import BucketFinder
 from .codec import Codec, DecodeTables
 from .components import Components
@@ -96,8 +97,9 @@ class _Grid:
         return float(np.einsum("ij,j->i", np.abs(basis), self._reach, dtype=np.float64).max())
 
 
+@one_blas_thread()
 def fit_pca(sample: Floats, extremes: tuple[Floats, Floats], bits: int) -> PcaCodec:
-    """Fits to sampled rows in random order. Call it on one BLAS thread for repeatable results."""
+    """Fits to sampled rows in random order."""
     rows = _finite_rows(sample, extremes)
     low, high = _input_range(rows, extremes)
     # A median keeps the bulk precise beside an outlier.

@@ -86,15 +86,18 @@ class _Scorecard:
 
     def summarize(self, source_names: Sequence[str], reused: bool, splits: int) -> SplitQuality:
         width = self.feature.codec.width
-        drift = noise = np.full(width, np.nan)
-        if reused:
-            drift, noise = measure_drift(self.original, self.weights, self.feature.reference)
         with np.errstate(invalid="ignore"):
             squared, rank = self.feature_sums[[SQUARED, RANK]] / self.feature_sums[COUNT]
         measured = self.feature_sums[COUNT] > 0
         variance = _mean(self.variances[measured])
         totals = self.source_counts.sum(axis=0)
         vectors = int(totals[VECTORS] + totals[ABSENT])
+        drift = noise = np.full(width, np.nan)
+        if reused:
+            vanished = ~measured & (self.feature_counts.sum(axis=0) == vectors)
+            drift, noise = measure_drift(
+                self.original, self.weights, self.feature.reference, vectors, vanished
+            )
         worst, drifted = _descending(rank), _descending(drift)
         listed = _leaders(
             [worst, drifted, _descending(squared), *map(_descending, self.feature_counts)],

@@ -191,6 +191,8 @@ def test_values_that_float32_confuses_are_reported():
             "id": 2**40 + steps,
             "seconds": 1.7e9 + steps * 1e5,
             "latitude": 48.1 + steps * 1e-7,
+            "vanishing": steps * 1e-50,
+            "assets": 1e7 * 1.1**steps,
             "count": steps * 1000,
             "ratio": np.append(steps[1:] / 7, 3e9),
             "already_float32": np.float32(1e9 + steps * 1e3),
@@ -198,7 +200,7 @@ def test_values_that_float32_confuses_are_reported():
         }
     )
     assert [(n.kind, n.names) for n in fit(batch).notices] == [
-        ("precision", ("id", "seconds", "latitude"))
+        ("precision", ("id", "seconds", "latitude", "vanishing"))
     ]
 
 

@@ -185,3 +185,37 @@ def test_notices_are_for_what_looks_wrong():
     holed = np.where([0, 0, 0, 1], np.nan, NORMAL)
     assert kinds(holed, NORMAL[:5]) == {"saturated": ("x3",)}
     assert kinds(NORMAL, holed, missing="impute") == {"imputed": ("x3",)}
+
+
+def test_zeros_that_decode_near_zero_keep_their_rank():
+    rows = np.maximum(NORMAL - 1, 0)
+    feature = fit(vectors(rows), scheme="uniform", bits=4)
+    assert (round_trip(feature, vectors(rows)) > 0).mean() > 0.5
+    quality = measure(feature, vectors(rows))
+    assert quality.splits["train"].rank_error < 0.02
+    assert quality_notices(QualityReport(features={"g": quality})) == []
+
+
+@pytest.mark.parametrize(("gone", "names"), [([0, 1, 0, 0], ["x1"]), (1, ["x0", "x1", "x2", "x3"])])
+def test_features_that_vanish_under_a_reused_codec_have_drifted(gone, names):
+    later = np.where(gone, np.nan, NORMAL)
+    limits = {"g": QualityLimits(max_drift=0.1)}
+    report = report_of(NORMAL, later, reused=True)
+    assert [(n.kind, sorted(n.names)) for n in quality_notices(report)] == [("all_missing", names)]
+    with pytest.raises(QualityError, match=f"drift is 1, .*'{names[0]}'"):
+        check_quality(report, limits)
+    # Chance explains a few rows without them, and a feature that was always rare.
+    check_quality(report_of(NORMAL, later[:2], reused=True), limits)
+    rare = NORMAL.copy()
+    rare[10:, 1] = np.nan
+    check_quality(report_of(rare, rare[10:], reused=True), limits)
+
+
+def test_drift_is_not_blamed_on_the_scheme():
+    notices = quality_notices(report_of(NORMAL, NORMAL + 100, reused=True))
+    assert [notice.kind for notice in notices] == ["drift", "saturated"]
+
+
+def test_reserving_one_of_two_codes_is_reported():
+    feature = fit(scalars(NORMAL * [1, 0, 1, 0]), bits=1, missing="reserve")
+    assert [(n.kind, n.names) for n in feature.notices] == [("one_level", ("x0", "x2"))]

@@ -10,9 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from packmix.quantize.buckets import BucketFinder
 from packmix.quantize.global_range import GlobalCodec
+from packmix.quantize.pca import fit_pca
 from packmix.schemas.errors import JobError
 
-from .support import decibels, fit, round_trip, scalars, vectors
+from .support import decibels, fit, measure, round_trip, scalars, vectors
 
 
 def score(train, test, **spec):
@@ -188,6 +189,23 @@ class TestPca:
         others = np.arange(16) != 3
         assert decibels(rows[3000:, others], decoded[:, others]) > 30
 
+    @pytest.mark.parametrize("scheme", ["pca", "auto"])
+    @pytest.mark.parametrize("wild", [1e9, -3e38])
+    def test_corrupt_values_are_left_out_of_the_fit_and_saturate(self, scheme, wild):
+        rows = correlated(4000, 16)
+        train, test = rows[:3000], rows[3000:]
+        clean = score(train, test, scheme=scheme, bits=4)
+        train[5, 3] = train[9, 7] = wild
+        feature = fit(vectors(train), scheme=scheme, bits=4)
+        assert decibels(test, round_trip(feature, vectors(test))) > clean - 0.2
+        assert [(n.kind, n.names) for n in feature.notices] == [("outliers", ("x[3]", "x[7]"))]
+        assert measure(feature, vectors(train)).splits["train"].saturated == 2
+
+    def test_rare_and_heavy_tailed_values_are_not_corrupt(self):
+        random = np.random.default_rng(0)
+        for rows in (np.eye(3000, 8), random.lognormal(0, 2, (3000, 8))):
+            assert fit(vectors(rows), scheme="pca", bits=2).notices == ()
+
     def test_distant_clusters_keep_their_detail(self):
         random = np.random.default_rng(0)
         centres = np.outer(random.integers(0, 2, 6000), np.full(8, 300))
@@ -223,6 +241,18 @@ class TestAuto:
         assert (chosen.codec.scheme, chosen.choice[:7]) == ("pca", "pca was")
         plain = np.random.default_rng(0).standard_normal((3000, 16))
         assert fit(vectors(plain), bits=3).codec.scheme == "uniform"
+
+    def test_a_large_sample_is_rotated_once(self, monkeypatch):
+        rows = correlated(5000, 16)
+        twice = score(rows[:4000], rows[4000:], bits=3)
+        fitted = []
+        monkeypatch.setattr("packmix.quantize.fit._LARGE_SAMPLE_VALUES", 4000 * 16)
+        monkeypatch.setattr(
+            "packmix.quantize.fit.fit_pca",
+            lambda sample, *rest: fitted.append(len(sample)) or fit_pca(sample, *rest),
+        )
+        assert score(rows[:4000], rows[4000:], bits=3) == pytest.approx(twice, abs=0.2)
+        assert fitted == [3750]
 
     def test_pca_is_not_chosen_where_it_cannot_hold_the_data(self):
         rows = correlated(500, 16)
