@@ -138,7 +138,7 @@ def run_cluster(folder: Path, task_managers: int, slots: int) -> Iterator[list[s
     commands = {
         "job-manager": [JOB_MANAGER, "--configDir", folder],
         "job-server": [
-            *(JOB_SERVER, "--flink-master", f"{HOST}:{rest_port}", "--flink-conf-dir", folder),
+            *(JOB_SERVER, "--flink-master", f"{HOST}:{rest_port}"),
             *("--job-host", HOST, "--job-port", job_port, "--artifact-port", artifact_port),
             *("--expansion-port", -1),
         ],

@@ -179,7 +179,7 @@ def test_bad_input_that_a_worker_finds_is_reported_plainly(flink, demo, tmp_path
     (demo.input / file.name).write(file.read_bytes())
     job = write_job(tmp_path / "repeats.yaml", {"key": "id"})
     paths = {"input": demo.input / file.name, "output": demo.output}
-    result = build_on(flink, job, "--number_of_execution_retries=0", **paths)
+    result = build_on(flink, job, **paths)
     assert result.returncode == 2, result.stderr
     assert "`key` column 'id' holds 2 in 2 rows" in result.stderr
     assert "Traceback" not in result.stderr
@@ -189,7 +189,7 @@ def test_bad_input_that_a_worker_finds_is_reported_plainly(flink, demo, tmp_path
 def test_workers_in_the_launcher_use_local_files(tmp_path):
     job = write_job(tmp_path / "job.yaml", table_job(tmp_path, {"id": [1, 2, 3]}))
     with run_cluster(tmp_path / "flink", {}, "--local-paths") as flink:
-        result = build_on(flink, job, "--number_of_execution_retries=0")
+        result = build_on(flink, job)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
     assert sorted(read_split(tmp_path / "output")["id"].to_pylist()) == [1, 2, 3]
