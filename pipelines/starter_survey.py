@@ -15,10 +15,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..planning.columns import is_padded
 from ..quantize.groups import column_layout, is_list
 from ..schemas.columns import LENGTH_SUFFIX, MASK, RESERVED_PREFIX
 from ..schemas.limits import MAX_SPLITS, MAX_WIDTH
 from ..schemas.units import count_of
+from ..sources.scalars import as_text
 from ..sources.scan import Piece, Scan
 
 _SAMPLED_PIECES = 16
@@ -27,6 +29,7 @@ _IDS = "id ids uid uuid guid key pk idx index rowid userid itemid hash"
 _WORDS_TO_CARRY = {
     "as ids": _IDS,
     "as labels or weights": "label labels target targets class y truth gt weight weights reward",
+    "as splits": "split fold",
     "as times": "timestamp timestamps time ts date datetime epoch created updated duration",
     "as tokens or audio": "token tokens mask audio wav wave waveform pcm samples",
 }
@@ -65,10 +68,10 @@ def survey_input(scan: Scan) -> Survey:
         elif name.endswith(LENGTH_SUFFIX) and _is_padded(name.removesuffix(LENGTH_SUFFIX), scan):
             survey.left_out[name] = "loaders give the lengths of a list under this name"
     names = [name for name in scan.schema.names if name not in survey.left_out]
-    _choose_groups(survey, scan, names)
     survey.has_split = "split" in scan.schema.names
     if "split" in names and not pa.types.is_nested(scan.schema.field("split").type):
         _find_train_split(survey, scan)
+    _choose_groups(survey, scan, names)
     survey.identifier = next((name for name in names if _words(name) & set(_IDS.split())), None)
     constants = (name for piece in scan.pieces for name in piece.constants if name != "split")
     keys = [name for name in dict.fromkeys(constants) if name in names]
@@ -78,7 +81,7 @@ def survey_input(scan: Scan) -> Survey:
 
 
 def _is_padded(name: str, scan: Scan) -> bool:
-    return name in scan.schema.names and None in column_layout(scan.schema.field(name).type)[0]
+    return name in scan.schema.names and is_padded(scan.schema.field(name).type)
 
 
 def _spread(pieces: Sequence[Piece], count: int) -> list[Piece]:
@@ -91,7 +94,7 @@ def _find_train_split(survey: Survey, scan: Scan) -> None:
     for piece in _spread(stored, _SAMPLED_SPLIT_PIECES) if stored else ():
         for batch in scan.reader.read(piece, ["split"]):
             try:
-                found.update(batch["split"].cast(pa.string()).unique().to_pylist())
+                found.update(as_text(batch["split"]).unique().to_pylist())
             except pa.ArrowException:
                 return
             if len(found) > MAX_SPLITS:
@@ -133,9 +136,16 @@ def _choose_groups(survey: Survey, scan: Scan, names: list[str]) -> None:
                 survey.not_packed[reason].append(name)
             else:
                 samples[name] = _Sample(kind)
-    for batch in _first_batches(scan, list(samples)):
+    for batch in _first_batches(
+        scan, [*samples, "split"] if survey.train and samples else [*samples]
+    ):
+        train = (
+            batch.filter(pc.equal(as_text(batch["split"]), survey.train)) if survey.train else batch
+        )
         for name, sample in samples.items():
             sample.add(batch[name])
+            sample.train_rows += train.num_rows
+            sample.null_train_rows += train[name].null_count
 
     scalars, packed = [], set()
     for name, sample in samples.items():
@@ -177,6 +187,7 @@ class _Sample:
         # The lengths seen at each level of lists.
         self.lengths = [set() if size is None else {size} for size in self.shape]
         self.low, self.high, self.whole = math.inf, -math.inf, True
+        self.train_rows = self.null_train_rows = 0
 
     def add(self, cells: pa.Array) -> None:
         cells = cells.storage if self.is_tensor else cells
@@ -203,6 +214,8 @@ class _Sample:
     def reason_to_carry(self) -> str | None:
         if self.low > self.high:
             return "having no values in the sample"
+        if 0 < self.train_rows == self.null_train_rows:
+            return "having no train values in the sample"
         if any(len(seen) != 1 for seen in self._row_lengths()):
             return "having lists of several lengths"
         if self._width() > MAX_WIDTH:

@@ -62,7 +62,7 @@ class Classifier:
         return self.split_column not in constants or self.is_all_train(constants)
 
     def is_all_train(self, constants: Mapping[str, str | None]) -> bool:
-        if self.split_column not in constants:
+        if self.split_column is None or self.split_column not in constants:
             return self.split_column is None and self.hash_column is None
         split = constants[self.split_column]
         return (

@@ -13,11 +13,10 @@ from ..quantize.groups import (
     FeatureGroup,
     column_layout,
     estimate_packed_bytes,
-    is_list,
     packed_field,
     resolve_groups,
 )
-from ..schemas.columns import LENGTH_SUFFIX, MASK, RESERVED_PREFIX
+from ..schemas.columns import LENGTH_SUFFIX, MASK, RESERVED_PREFIX, SOURCE
 from ..schemas.errors import InputError, JobError, suggest
 from ..schemas.job import Job, PackSpec, QualityLimits
 from ..sources.arrow_types import decoded, rewrite
@@ -143,6 +142,13 @@ def _check_key(key: str, schema: pa.Schema) -> None:
         )
 
 
+def is_padded(kind: pa.DataType) -> bool:
+    """Tells whether loaders may pad a column, and so give its lengths. Lists of text stay lists."""
+    axes, leaf = column_layout(kind)
+    numbers = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    return axes[:1] == (None,) and any(test(leaf) for test in numbers)
+
+
 def _check_names(columns: Columns) -> None:
     """Refuses names that would collide in a shard, or in a loader's batch."""
     leave_out = "rename the column, or leave it out by listing the others in `columns`"
@@ -158,10 +164,7 @@ def _check_names(columns: Columns) -> None:
             )
         names.add(group.name)
     padded = [group.name for group in columns.groups if group.kind == "frames"]
-    for name in columns.carried:
-        kind = columns.schema.field(name).type
-        if is_list(kind) and not pa.types.is_fixed_size_list(kind):
-            padded.append(name)
+    padded += [name for name in columns.carried if is_padded(columns.schema.field(name).type)]
     for name in padded:
         if name + LENGTH_SUFFIX in names:
             raise InputError(
@@ -179,7 +182,9 @@ class SizeModel:
     stored_per_row: float
 
     @classmethod
-    def of(cls, columns: Columns, input_schema: pa.Schema, read: Sequence[str]) -> "SizeModel":
+    def of(
+        cls, columns: Columns, input_schema: pa.Schema, read: Sequence[str], shard_format: str
+    ) -> "SizeModel":
         position = {name: at for at, name in enumerate(input_schema.names)}
         shrink = dict.fromkeys(columns.carried, 1.0)
         for group in columns.groups:
@@ -191,6 +196,10 @@ class SizeModel:
         model[0, [position[name] for name in read]] = 1
         # Every row stores its source as an int32.
         per_row = 4.0
+        if shard_format == "tfrecord":
+            from ..storage.tfrecord import row_overhead_bytes
+
+            per_row += row_overhead_bytes(columns.stored_schema().append(pa.field(SOURCE, "int32")))
         for name, ratio in shrink.items():
             if name in position:
                 model[1, position[name]] = ratio

@@ -57,7 +57,9 @@ def unmatched_notices(
                 continue
             level = classifier.by.index(condition.column)
             values.update(key[level] for key in keys if len(key) > level)
-        unmatched = [value for value in condition.values if value not in {*values, None}]
+        unmatched = [
+            value for value in condition.values if value is not None and value not in values
+        ]
         if unmatched and values and condition.operator in ("==", "!=", "in", "not in"):
             message = (
                 f"The filter on {condition.column!r} names {some(unmatched)}, which the rows that "

@@ -42,7 +42,7 @@ def limit_rows(
     if sum(totals) <= most_rows:
         return list(parts)
     quotas = Apportionment(totals, totals).quotas(most_rows)
-    left = {}
+    left: dict[str, int] = {}
     for files, total, quota in zip(splits.values(), totals, quotas, strict=True):
         # Rounding running totals spreads a few rows over many files, not over the first ones.
         ends = [rows * quota // total for rows in itertools.accumulate(files.values(), initial=0)]

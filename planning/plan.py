@@ -88,7 +88,7 @@ def make_plan(
     read_columns: Sequence[str],
     summary: Mapping[Key, float] | None,
 ) -> Plan:
-    model = SizeModel.of(columns, scan.schema, read_columns)
+    model = SizeModel.of(columns, scan.schema, read_columns, job.shards.format)
     pieces = [part.piece for part in census.parts]
     read_row_bytes, row_bytes = model.row_bytes(pieces)
     cell_rows = _count_cells(job, census, classifier)

@@ -139,3 +139,17 @@ def test_bad_arguments(tmp_path):
         starter_job([str(tmp_path / "absent")])
     with pytest.raises(JobError, match=r"only input\.\* keys"):
         starter_job([str(tmp_path)], None, ["seed=1"])
+
+
+def test_a_column_with_no_train_values_is_not_packed(tmp_path):
+    split = ["train", "test"] * (ROWS // 2)
+    held_out = [None if name == "train" else [0.5, 1.5] for name in split]
+    job = start(tmp_path, {"split": split, "late": held_out, "vector": floats(2), "fold": floats()})
+    assert list(packmix.build(job).metadata.features) == ["vector"]
+
+
+def test_the_length_of_a_list_of_text_is_carried_and_loads(tmp_path):
+    job = start(tmp_path, {"words": [["a", "b"]] * ROWS, "words_length": [7] * ROWS})
+    packmix.build(job)
+    batch = next(packmix.open(load_job(job).output).batches("train", batch_size=1))
+    assert batch["words_length"].tolist() == [7]
