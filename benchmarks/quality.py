@@ -23,11 +23,13 @@ from .scores import (
     fit_codec,
     load_embeddings,
     load_tabular,
+    nearest_rows,
     neighbour_recall,
     roc_auc,
 )
 
 SCHEMES = ("global", "uniform", "quantile", "pca")
+_TUNED = " with fitted ranges"
 
 
 class Method(NamedTuple):
@@ -50,7 +52,9 @@ def ours(train: Matrix, scheme: str, bits: int, scalars: bool = False) -> Method
 def theirs(train: Matrix, factory: str) -> Method:
     """Trains a faiss codec, with the train median for missing values, which faiss cannot hold."""
     median = np.nanmedian(train, axis=0)
-    index = faiss.index_factory(train.shape[1], factory)
+    index = faiss.index_factory(train.shape[1], factory.removesuffix(_TUNED))
+    if factory.endswith(_TUNED):
+        index.sq.rangestat = faiss.ScalarQuantizer.RS_optim
     index.train(np.where(np.isnan(train), median, train))
 
     def encode(rows: Matrix) -> Matrix:
@@ -60,9 +64,12 @@ def theirs(train: Matrix, factory: str) -> Method:
 
 
 def faiss_factories(width: int, bits: int, quick: bool) -> list[str]:
-    """Names faiss's codecs of `bits` a value. EDEN adds 8 bytes a row, which the tables show."""
+    """Names faiss's codecs of `bits` a value. EDEN adds 8 bytes a row, which the tables show.
+
+    RaBitQ is left out: it estimates distances, and decodes no better at 4 bits than at 1.
+    """
     parts = width * bits // 8
-    factories = [f"RR{width},EDEN{bits}BIASED", *["SQ4"] * (bits == 4)]
+    factories = [f"RR{width},EDEN{bits}BIASED", *["SQ4", f"SQ4{_TUNED}"] * (bits == 4)]
     # `np` skips polysemous training, which is slow and only helps Hamming search.
     return factories if quick else [*factories, f"PQ{parts}np", f"OPQ{parts},PQ{parts}np"]
 
@@ -76,6 +83,7 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
 def embeddings_table(data: Path, quick: bool) -> None:
     train, test = load_embeddings(data)
     train, test = (train[::8], test[::8]) if quick else (train, test)
+    neighbours = nearest_rows(test, train)
     rows = []
     for bits in (4,) if quick else (1, 2, 4):
         methods = [
@@ -84,7 +92,7 @@ def embeddings_table(data: Path, quick: bool) -> None:
         methods += [theirs(train, name) for name in faiss_factories(train.shape[1], bits, quick)]
         for method in methods:
             db = decibels(test, method.round_trip(test))
-            recall = neighbour_recall(test, train, method.round_trip(train))
+            recall = neighbour_recall(neighbours, nearest_rows(test, method.round_trip(train)))
             rows.append([bits, method.name, method.row_bytes, f"{db:.2f}", f"{recall:.3f}"])
     print_table("Embeddings", ["bits", "codec", "bytes a row", "dB", "recall@10"], rows)
 
@@ -160,6 +168,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.data is None:
         print("\nFor the quality tables, give --data or set PACKMIX_TEST_DATA.")
         return
+    # Sends k-means through BLAS, which trains PQ and OPQ over ten times faster.
+    faiss.cvar.distance_compute_blas_threshold = 20
     embeddings_table(options.data, options.quick)
     tabular_table(options.data, options.quick)
 

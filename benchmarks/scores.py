@@ -62,12 +62,13 @@ def decibels(original: Matrix, decoded: Matrix) -> float:
     return float(10 * np.log10(original.var(0).sum() / np.square(original - decoded).mean(0).sum()))
 
 
-def neighbour_recall(queries: Matrix, rows: Matrix, decoded: Matrix, count: int = 10) -> float:
+def nearest_rows(queries: Matrix, rows: Matrix, count: int = 10) -> Matrix:
+    distances = np.square(rows).sum(axis=1) - 2 * queries @ rows.T
+    return np.argpartition(distances, count)[:, :count].copy()
+
+
+def neighbour_recall(before: Matrix, after: Matrix) -> float:
     """The share of each query's nearest rows that are still among its nearest once decoded."""
-    before, after = (
-        np.argpartition(np.square(each).sum(axis=1) - 2 * queries @ each.T, count)[:, :count].copy()
-        for each in (rows, decoded)
-    )
     return float((before[:, :, None] == after[:, None, :]).any(axis=2).mean())
 
 
