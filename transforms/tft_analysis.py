@@ -2,14 +2,15 @@
 
 TensorFlow Transform passes files between workers through TensorFlow's own filesystems. Where the
 workers share none of those, as on a cluster that writes to S3, they store the analyzed columns in
-the output, and the launcher analyzes them.
+the output, and one of them analyzes those in a local pipeline of its own.
 """
 
-import json
 import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import apache_beam as beam
@@ -19,13 +20,15 @@ import tensorflow_transform.beam as tft_beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from ..schemas.errors import InputError
 from ..storage.location import Location
 from ..storage.transform_fn import SavedTransformFn
 from .tft import rejected_input
 from .tft_signature import Signature
 from .tft_tensors import Input, adapter_config, input_batch
 
-_MANIFEST = "batches.json"
+# Names the folder of the attempt whose analysis counts.
+_RESULT = "result"
 _GCS_EMULATORS = ("CLOUD_STORAGE_EMULATOR_ENDPOINT", "STORAGE_EMULATOR_HOST")
 
 
@@ -50,25 +53,29 @@ def analyze(
             if workspace:
                 _add_analysis(inputs, function, signature, workspace)
             else:
-                _add_storing(inputs, stored)
+                _add_analysis_on_one_worker(inputs, function, signature, stored)
 
-        try:
+        with _explaining_rejections():
             run(add_steps)
-            if workspace is None:
-                workspace = local
-                names = json.loads((stored / _MANIFEST).read())
-                with beam.Pipeline(FnApiRunner(), PipelineOptions([])) as pipeline:
-                    inputs = pipeline | beam.Create(names) | beam.Map(_load_batch, stored)
-                    _add_analysis(inputs, function, signature, workspace)
-        except Exception as error:
-            if rejected := rejected_input(error):
-                raise rejected from error
-            raise
-        SavedTransformFn.find(Location(workspace) / "saved").copy_to(folder)
+        if workspace:
+            saved = Location(workspace) / "saved"
+        else:
+            saved = stored / (stored / _RESULT).read().decode()
+        SavedTransformFn.find(saved).copy_to(folder)
     signature.write(folder)
     for entry in stored.list():
         (stored / stored.relative(entry.uri)).delete()
     stored.delete_if_empty()
+
+
+@contextmanager
+def _explaining_rejections() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, InputError) and (rejected := rejected_input(error)):
+            raise rejected from error
+        raise
 
 
 def _tensorflow_reaches(folder: Location) -> bool:
@@ -94,14 +101,34 @@ def _add_analysis(
         _ = transform_fn | "Save" >> tft_beam.WriteTransformFn(f"{workspace}/saved")
 
 
-def _add_storing(inputs: beam.PCollection, folder: Location) -> None:
-    # A retried bundle leaves extra files, so only those that reach the manifest count.
+def _add_analysis_on_one_worker(
+    inputs: beam.PCollection, function: Callable[..., Any], signature: Signature, folder: Location
+) -> None:
+    # A retried bundle leaves extra files, so only those that reach the list count.
     _ = (
         inputs
         | "StoreBatches" >> beam.Map(_store_batch, folder)
         | "ListBatches" >> beam.combiners.ToList()
-        | "StoreManifest" >> beam.Map(_store_manifest, folder)
+        | "OnOneWorker" >> beam.Map(_analyze_stored, function, signature, folder)
     )
+
+
+def _analyze_stored(
+    names: list[str], function: Callable[..., Any], signature: Signature, folder: Location
+) -> None:
+    def run(workspace: str) -> None:
+        with beam.Pipeline(FnApiRunner(), PipelineOptions([])) as pipeline:
+            inputs = pipeline | beam.Create(names) | beam.Map(_load_batch, folder)
+            _add_analysis(inputs, function, signature, workspace)
+
+    # Two attempts may differ, so each has a folder of its own, which it names only when it is full.
+    attempt = uuid.uuid4().hex
+    with tempfile.TemporaryDirectory(prefix="packmix-tft-") as local:
+        # Beam keeps the state of a running bundle with its thread.
+        with _explaining_rejections(), ThreadPoolExecutor(1) as thread:
+            thread.submit(run, local).result()
+        SavedTransformFn.find(Location(local) / "saved").copy_to(folder / attempt)
+    (folder / _RESULT).write(attempt.encode())
 
 
 def _store_batch(batch: pa.RecordBatch, folder: Location) -> str:
@@ -111,10 +138,6 @@ def _store_batch(batch: pa.RecordBatch, folder: Location) -> str:
         writer.write_batch(batch)
     (folder / name).write(sink.getvalue())
     return name
-
-
-def _store_manifest(names: list[str], folder: Location) -> None:
-    (folder / _MANIFEST).write(json.dumps(names).encode())
 
 
 def _load_batch(name: str, folder: Location) -> pa.RecordBatch:

@@ -121,7 +121,8 @@ def output_type(name: str, tensor: Any, is_binary: bool) -> pa.DataType:
             f"output {name!r} has shape {tensor.shape}, with no known axis of rows; give it one "
             "entry for each row, and a rank with tf.reshape or tf.ensure_shape"
         )
-    sizes = tensor.shape.as_list()[1:]
+    # Arrow cannot read a fixed size of 0 back from Parquet.
+    sizes = [size or None for size in tensor.shape.as_list()[1:]]
     if isinstance(tensor, tf.SparseTensor):
         if len(sizes) != 1:
             raise JobError(f"output {name!r} is sparse but not 2-D; use tf.sparse.to_dense")

@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -5,14 +6,16 @@ from pathlib import Path
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.runner import PipelineRunner
 from apache_beam.testing.util import assert_that, equal_to
+from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 import packmix
 from packmix.pipelines.preprocessing import load_preprocessing
@@ -21,7 +24,7 @@ from packmix.schemas.job import Job
 from packmix.storage.location import Location
 from packmix.transforms.tft_tensors import Input, input_batch, output_column, output_type
 from tests.full.servers import s3_server
-from tests.helpers import build_table, read_split
+from tests.helpers import build_table, read_split, write_table
 
 IMPORTS = "import tensorflow as tf\nimport tensorflow_transform as tft\n"
 FUNCTION = """
@@ -175,13 +178,24 @@ def test_a_transform_fn_from_plain_tft_is_reused(tmp_path):
         load(pa.table(columns | {"x": ["a", "b"]}).schema, transform_fn=str(tmp_path / "saved"))
 
 
+class Cluster(PipelineRunner):
+    """Passes for a remote runner, and works in another process."""
+
+    def run_pipeline(self, pipeline, options):
+        command = shlex.join([sys.executable, "-m", "packmix.pipelines.local_worker"])
+        worker = SubprocessSDKEnvironment.from_command_string(command)
+        return FnApiRunner(worker).run_pipeline(pipeline, options)
+
+
 def test_workers_that_share_only_an_object_store_can_analyze_and_apply(tmp_path, monkeypatch):
     source = "def preprocessing_fn(inputs): return {'x': tft.scale_to_0_1(inputs['x'])}"
     batches = [pa.record_batch({"x": [x]}) for x in (0.0, 8.0, 3.0)]
     preprocessing = load(batches[0].schema, preprocessing_fn=write_function(tmp_path, source))
+    read_here, read = [], Location.read
+    monkeypatch.setattr(Location, "read", lambda file: read_here.append(file.name) or read(file))
 
     def run(add_steps):
-        with beam.Pipeline(BundleBasedDirectRunner(), PipelineOptions([])) as p:
+        with beam.Pipeline(Cluster(), PipelineOptions([])) as p:
             add_steps(p | beam.Create(batches))
             # TensorFlow Transform's own steps are the ones that would need a shared disk.
             assert not any("Analyze" in label for label in p.applied_labels)
@@ -191,6 +205,8 @@ def test_workers_that_share_only_an_object_store_can_analyze_and_apply(tmp_path,
             monkeypatch.setenv(name, value)
         folder = Location(store.new_bucket()) / "transform_fn"
         preprocessing.prepare(folder, run)
+        assert "saved_model.pb" in read_here
+        assert not [name for name in read_here if name.endswith(".arrow")]
         parts = {folder.relative(file.uri).split("/")[0] for file in folder.list()}
         assert parts == {"metadata", "transform_fn", "transformed_metadata"}
         check_applied(preprocessing, folder, {"x": [2.0, 4.0]}, {"x": [0.25, 0.5]})
@@ -273,6 +289,12 @@ def test_outputs_keep_their_shapes():
     assert (frames.type, frames.to_pylist()) == (pa.list_(pa.list_(pa.float32(), 2)), grid)
     assert as_column(tf.constant([[["é", ""]]])).to_pylist() == [[["é", ""]]]
     assert as_column(tf.constant([b"\xff"]), is_binary=True).to_pylist() == [b"\xff"]
+
+
+@pytest.mark.parametrize("shape", [(1, 0), (1, 2, 0)])
+def test_an_output_without_values_can_be_read_back(tmp_path, shape):
+    file = write_table(tmp_path / "shard", {"y": as_column(tf.zeros(shape))})
+    assert pq.read_table(file)["y"].to_pylist() == np.zeros(shape).tolist()
 
 
 def test_outputs_that_a_column_would_change_are_refused():
