@@ -30,6 +30,8 @@ _PLACE = (
     r"^(?:ark(?:,[a-z]+)*:)?(?P<ark>.+?)(?::(?P<offset>[0-9]{1,18}))?"
     r"(?:\[(?P<ranges>(?:[0-9]{1,9}:[0-9]{1,9}|:?)(?:,(?:[0-9]{1,9}:[0-9]{1,9}|:))?)\])?$"
 )
+# What shows that a line is a row: an archive's name, or a path with an offset.
+_ROW = r"\.(ark|mat|vec)\b|[^\s0-9][0-9]*:[0-9]+([\s,;\"\[]|$)"
 _PIPE = r"^(ark[,a-z]*:)?\s*\||\|(:\d+)?(\[.*\])?$"
 _COMMAND = (
     "it names a command, and input files never run code; "
@@ -53,7 +55,9 @@ def read_egs(file: FileEntry) -> Iterator[pa.Table]:
     for lines in _read_lines(file):
         if pattern is None:
             header, pattern = _egs_header(lines, file)
-            lines = lines.filter(pc.greater(lines["line"], header["line"]))
+            # Above the header there may be a title, or the rows that sorting put there.
+            is_below = pc.greater(lines["line"], header["line"])
+            lines = lines.filter(pc.or_(is_below, pc.match_substring_regex(lines["text"], _ROW)))
         # Tables joined with `cat` repeat their header, and spreadsheets leave rows of separators.
         lines = lines.filter(pc.not_equal(lines["text"], header["text"]))
         lines = lines.filter(pc.not_equal(pc.ascii_trim(lines["text"], ',;"`\t '), ""))

@@ -93,8 +93,9 @@ CLEAN = HEADER + "a @ 1 2 0\nb @ 0 0 3\n"
         "Egs, from May\n\n" + re.sub(r"(\S+)", r'"\1"', CLEAN).replace(" ", ","),
         HEADER.upper() + "a @ 1.0 2.0 0\n" + HEADER.upper() + 'b "@" 0 0 3\n',
         "class-label eg-dur end-position start-position ark-path utt-id\n0 1 2 1 @ a\n3 1 0 0 @ b",
+        "Written at 12:30\na @ 1 2 0\n" + HEADER + "b @ 0 0 3\n",
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_tables_as_they_are_saved(tmp_path, text):
     expected = read(write_egs(tmp_path, plain(MATRIX), CLEAN, ""))
