@@ -20,7 +20,6 @@ _KEPT_BECAUSE = {
     "current": "the current build",
     "running": "still running",
     "pinned": "pinned",
-    "recent": "not old enough to remove",
     "unreadable": "this version cannot read its metadata",
 }
 
@@ -84,13 +83,11 @@ def prune_command(output: str, keep: int | None, older_than: str | None, dry_run
     """
     age = None if older_than is None else parse_age(older_than)
     result = prune(Location(output), keep=keep, older_than=age, dry_run=dry_run)
-    has_rule = keep is not None or age is not None
+    rules = [f"among the newest {keep}"] if keep else []
+    rules += [f"younger than {older_than}"] if older_than else []
+    recent = " or ".join(rules) or "give --keep or --older-than to remove it"
     for verdict in result.kept:
-        unruled = verdict.reason == "recent" and not has_rule
-        why = (
-            "give --keep or --older-than to remove it" if unruled else _KEPT_BECAUSE[verdict.reason]
-        )
-        click.echo(f"Keeping {verdict.name}: {why}")
+        click.echo(f"Keeping {verdict.name}: {_KEPT_BECAUSE.get(verdict.reason, recent)}")
     verb = "Would remove" if dry_run else "Removed"
     for verdict in result.removed:
         amount = _amount(verdict.files, verdict.bytes)

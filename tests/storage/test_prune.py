@@ -211,6 +211,8 @@ def test_the_commands(out, build_aged):
     run(pin_command, "--remove", "--build", old)
     assert run(pin_command, "--list") == ""
     assert "give --keep or --older-than" in run(prune_command)
+    assert f"Keeping {old}: among the newest 2\n" in run(prune_command, "--keep", "2")
+    assert f"Keeping {old}: younger than 2w\n" in run(prune_command, "--older-than", "2w")
     planned = run(prune_command, "--older-than", "1w", "--dry-run")
     assert f"Would remove builds/{old}: old, 5 files" in planned
     assert run(prune_command, "--older-than", "1w") == planned.replace("Would remove", "Removed")
