@@ -49,11 +49,10 @@ class FeatureDecoder:
     def decode(self, packed: Any) -> npt.NDArray[np.float32]:
         """Returns `[rows, quantized features]`, in the order of the spec's `feature_keys`.
 
-        `packed` is uint8 `[rows, bytes]`, a sequence of `bytes`, or the Arrow column.
+        `packed` is uint8 `[rows, bytes]`, or has one `bytes` for each row, alone or in a list:
+        a sequence, the Arrow column, or the dense or sparse tensor that TensorFlow parsed.
         """
-        if isinstance(packed, pa.Array | pa.ChunkedArray) and hasattr(packed.type, "value_type"):
-            packed = _only_items(packed)
-        return self._codec.decode(packed)
+        return self._codec.decode(_cells(packed))
 
     def restore(self, packed: Any, raw: npt.ArrayLike | None = None) -> npt.NDArray[np.float32]:
         """Returns `[rows, all features]`, in the order of `logical_feature_keys`.
@@ -77,9 +76,29 @@ class FeatureDecoder:
         return logical
 
 
-def _only_items(lists: pa.Array | pa.ChunkedArray) -> pa.Array:
-    import pyarrow.compute as pc
+def _cells(packed: Any) -> Any:
+    """Takes each row's bytes out of the list of one that GiGL stores them in."""
+    if isinstance(packed, pa.Array | pa.ChunkedArray):
+        if not hasattr(packed.type, "value_type"):
+            return packed
+        import pyarrow.compute as pc
 
-    if (pc.list_value_length(lists).fill_null(0).to_numpy() != 1).any():
+        _check_one_each(pc.list_value_length(packed).fill_null(0).to_numpy())
+        return pc.list_flatten(packed)
+    if hasattr(packed, "dense_shape"):
+        rows = np.asarray(packed.indices)[:, 0]
+        _check_one_each(np.bincount(rows, minlength=int(packed.dense_shape[0])))
+        return np.asarray(packed.values)[np.argsort(rows)]
+    if hasattr(packed, "numpy"):
+        packed = packed.numpy()
+    first = packed[0] if isinstance(packed, list | tuple | np.ndarray) and len(packed) else None
+    if isinstance(first, list | tuple | np.ndarray) and len(first) and isinstance(first[0], bytes):
+        _check_one_each([len(row) for row in packed])
+        # NumPy's fixed-width strings drop trailing zeros when taken one at a time.
+        return packed[:, 0] if getattr(packed, "ndim", 0) == 2 else [row[0] for row in packed]
+    return packed
+
+
+def _check_one_each(lengths: npt.ArrayLike) -> None:
+    if (np.asarray(lengths) != 1).any():
         raise InputError("each row of the packed column must be a list of one bytes value")
-    return pc.list_flatten(lists)

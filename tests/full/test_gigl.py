@@ -121,6 +121,26 @@ def test_results_equal_gigls(shared, tmp_path, bits, deferred):
     np.testing.assert_array_equal(restored[:, [1, 2, 3, 5]], raw.astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    "feature",
+    [
+        tf.io.VarLenFeature(tf.string),
+        tf.io.RaggedFeature(tf.string),
+        tf.io.FixedLenFeature([], tf.string),
+        tf.io.FixedLenFeature([1], tf.string),
+    ],
+)
+def test_the_decoder_takes_what_tensorflow_parses(feature):
+    stats = {"bits": 8, "clip_min": 0, "clip_max": 255, "quantized_feature_indices": [1, 0]}
+    decoder = FeatureDecoder({"packed_feature_key": PACKED, **stats})
+    cells = pa.record_batch({PACKED: [[b"\xff\0"], [b"\0\0"]]})
+    records = RecordBatchToExamplesEncoder().encode(cells)
+    parsed = tf.io.parse_example(records, {PACKED: feature})
+    assert decoder.restore(parsed[PACKED]).tolist() == [[0, 255], [0, 0]]
+    with pytest.raises(ValueError, match="list of one"):
+        decoder.decode(tf.SparseTensor([[0, 0]], [b"ab"], [2, 1]))
+
+
 def examples_by_id(records):
     examples = map(tf.train.Example.FromString, records)
     return {example.features.feature["id"].int64_list.value[0]: example for example in examples}

@@ -26,8 +26,10 @@ CELLS = [bytes([0b01_10_11_00]), bytes([0b11_00_01_00])]
         pa.array(CELLS),
         pa.array([[b"?"], *([cell] for cell in CELLS)]).slice(1),
         pa.chunked_array([[[cell]] for cell in CELLS]),
+        [[cell] for cell in CELLS],
+        np.array(CELLS, object)[:, None],
     ],
-    ids=["list", "objects", "uint8", "binary", "lists", "chunked"],
+    ids=["list", "objects", "uint8", "binary", "lists", "chunked", "nested", "column"],
 )
 def test_values_return_to_their_logical_positions(packed):
     restored = FeatureDecoder(METADATA).restore(packed, [[-1, -2, -3], [-4, -5, -6]])
@@ -69,6 +71,7 @@ def test_bad_metadata_is_refused(change):
         (CELLS, [[0], [0]], "belongs at position 4"),
         (CELLS, [[0, 0]], r"raw has shape \(1, 2\)"),
         ([b"ab", b"cd"], np.zeros((2, 2)), "have 1 bytes"),
+        ([CELLS, []], np.zeros((2, 2)), "list of one"),
         (pa.array([CELLS, []]), np.zeros((2, 2)), "list of one"),
     ],
 )
