@@ -51,6 +51,8 @@ def finished_builds(output: Location) -> list[str]:
 
 def no_such_build(output: Location, build: str | None) -> DatasetError:
     """Explains why there is no metadata to read."""
+    if output.stat() is not None:
+        return DatasetError(f"{output} is a file; give the folder that a job names as `output`")
     newest_first = finished_builds(output)[::-1]
     if build is not None and newest_first:
         return DatasetError(f"{output} has no build {build!r}; choose from {some(newest_first)}")

@@ -60,6 +60,8 @@ def test_what_cannot_be_verified_is_an_error(out, output):
     metadata = publish_build(output)
     with pytest.raises(DatasetError, match="has no build 'typo'"):
         verify(output, "typo")
+    with pytest.raises(DatasetError, match="is a file; give the folder"):
+        verify(output / "metadata.json")
     with pytest.raises(DatasetError, match="one build's folder"):
         verify(output / "builds" / metadata.build_id)
     newer = metadata.model_copy(update={"format_version": 2})
