@@ -9,10 +9,13 @@ import numpy as np
 from .arrays import Bytes, Counts, Doubles, Floats, as_float32, slices
 from .lloyd import MOST_BITS, allocate_bits, bell_quantizers, fit_quantizers
 from .ordered import OrderedSample
+from .refinement import refine
 
 # With fewer sampled rows than this for each dimension, components flatter the rows they came from.
 _AMPLE_ROWS_PER_DIMENSION = 16
 _ROWS_TO_LEARN_SHAPE = 1000
+# Refining the axes is slow, and gains least where codes are long.
+_MOST_BITS_TO_REFINE = 2
 # Of the largest; smaller ones are rounding error.
 _LEAST_EIGENVALUE = 1e-12
 
@@ -50,6 +53,9 @@ class Components:
             if component < len(varied):
                 own = choices[code_bits[component]][component]
                 basis[place, varied], levels[place, : len(own)] = axes[:, component], own
+        ample = len(rows) >= max(_AMPLE_ROWS_PER_DIMENSION * width, _ROWS_TO_LEARN_SHAPE)
+        if ample and bits <= _MOST_BITS_TO_REFINE and kept.max() < len(varied):
+            basis[:, varied], levels = refine(rows, mean[varied], basis[:, varied], levels)
         error = float(errors[np.arange(width), code_bits].sum())
         lengths = code_bits[kept].astype(np.uint8)
         return cls(mean, basis, lengths, levels, float(variances.sum()), error)

@@ -206,6 +206,18 @@ class TestPca:
         for rows in (np.eye(3000, 8), random.lognormal(0, 2, (3000, 8))):
             assert fit(vectors(rows), scheme="pca", bits=2).notices == ()
 
+    def test_short_codes_gain_from_turning_towards_clusters(self, monkeypatch):
+        random = np.random.default_rng(0)
+        rows = random.standard_normal((20, 32))[random.integers(0, 20, 4000)]
+        rows = np.float32(rows + 0.4 * random.standard_normal(rows.shape))
+        rows[:, 5] = 3.5
+        feature = fit(vectors(rows[:2000]), scheme="pca", bits=1)
+        decoded = round_trip(feature, vectors(rows[2000:]))
+        assert (decoded[:, 5] == 3.5).all()
+        monkeypatch.setattr("packmix.quantize.components._MOST_BITS_TO_REFINE", 0)
+        plain = score(rows[:2000], rows[2000:], scheme="pca", bits=1)
+        assert decibels(rows[2000:], decoded) > plain + 0.3
+
     def test_distant_clusters_keep_their_detail(self):
         random = np.random.default_rng(0)
         centres = np.outer(random.integers(0, 2, 6000), np.full(8, 300))
@@ -223,11 +235,13 @@ class TestPca:
         whole = (codec.basis * 2.0**codec.basis_bits).astype(np.int64) @ grid.astype(np.int64).T
         assert np.array_equal(codec._exact_basis @ grid.T.astype(kind), whole / 2**codec.basis_bits)
 
-    def test_the_fit_does_not_depend_on_the_thread_count(self):
+    @pytest.mark.parametrize(("rows", "bits"), [(100, 8), (600, 8), (2600, 1)])
+    def test_the_fit_does_not_depend_on_the_thread_count(self, rows, bits):
+        batch = vectors(correlated(rows, 160))
         fingerprints = set()
         for threads in (1, 2):
             with threadpool_limits(threads):
-                fingerprints.add(fit(vectors(correlated(600, 160)), scheme="pca").fingerprint)
+                fingerprints.add(fit(batch, scheme="pca", bits=bits).fingerprint)
         assert len(fingerprints) == 1
 
 
