@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from ..schemas.errors import QualityError, some
 from ..schemas.job import QualityLimits
 from ..schemas.metadata import Notice
-from ..schemas.quality import FeatureQuality, QualityReport, SplitQuality
+from ..schemas.quality import FeatureQuality, QualityReport, SplitQuality, ValueLoss
 
 # Each upper limit, with the figure that it bounds and that figure's name in messages.
 _CEILINGS = {
@@ -67,7 +67,13 @@ def _failures(loss: SplitQuality, limits: QualityLimits) -> Iterator[str]:
 
 
 def _worst(loss: SplitQuality, figure: str) -> str:
-    return f" (worst in {max(loss.features, key=lambda each: getattr(each, figure) or 0).name!r})"
+    score = _real_drift if figure == "drift" else lambda each: getattr(each, figure) or 0
+    return f" (worst in {max(loss.features, key=score).name!r})"
+
+
+def _real_drift(loss: ValueLoss) -> float:
+    """Returns the feature's drift, or 0 if sampling alone could explain it."""
+    return loss.drift if loss.drift and loss.drift > (loss.drift_noise or 0) else 0
 
 
 def _concerns(feature: FeatureQuality, loss: SplitQuality) -> Iterator[tuple[str, list[str], str]]:
@@ -83,8 +89,7 @@ def _concerns(feature: FeatureQuality, loss: SplitQuality) -> Iterator[tuple[str
     ]
     if lost:
         yield "saturated", lost, f"no value of {some(lost)} is within what the codec was fitted on"
-    floor = max(_NOTABLE_DRIFT, loss.drift_noise or 0)
-    drifted = [each for each in features if (each.drift or 0) > floor]
+    drifted = [each for each in features if _real_drift(each) > _NOTABLE_DRIFT]
     if names := [each.name for each in drifted if each.missing == each.values]:
         text = f"every value of {some(names)} is missing, unlike when the codec was fitted"
         yield "all_missing", names, f"{text}; check the input"

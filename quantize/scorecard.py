@@ -98,7 +98,8 @@ class _Scorecard:
             drift, noise = measure_drift(
                 self.original, self.weights, self.feature.reference, vectors, vanished
             )
-        worst, drifted = _descending(rank), _descending(drift)
+        # A rarely filled feature drifts far by chance, and must not hide one that really moved.
+        worst, drifted = _descending(rank), _descending(drift + (drift > noise))
         listed = _leaders(
             [worst, drifted, _descending(squared), *map(_descending, self.feature_counts)],
             max(_MOST_FEATURES // splits, 10),
@@ -108,6 +109,7 @@ class _Scorecard:
                 index=at,
                 name=self.feature.group.label(at),
                 drift=_rounded(drift[at]),
+                drift_noise=_rounded(noise[at]),
                 **_loss(
                     vectors, self.feature_counts[:, at], self.variances[at], squared[at], rank[at]
                 ),

@@ -26,7 +26,8 @@ class Loss(Record):
     # The mean distance, from 0 to 1, between a value's rank in its feature and its decoded rank.
     rank_error: float | None
     # Under a reused codec, the largest gap between the fitted and the present cumulative
-    # distribution, from 0 to 1. A split has its worst feature's; a source has none.
+    # distribution, from 0 to 1. A split has its worst feature's, passing over any that
+    # sampling could explain if there are others. A source has none.
     drift: float | None = None
 
     @property
@@ -43,6 +44,8 @@ class ValueLoss(Loss):
 
     index: int
     name: str
+    # The drift that sampling alone could give it.
+    drift_noise: float | None = None
 
 
 class SourceLoss(Loss):

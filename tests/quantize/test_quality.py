@@ -219,3 +219,12 @@ def test_drift_is_not_blamed_on_the_scheme():
 def test_reserving_one_of_two_codes_is_reported():
     feature = fit(scalars(NORMAL * [1, 0, 1, 0]), bits=1, missing="reserve")
     assert [(n.kind, n.names) for n in feature.notices] == [("one_level", ("x0", "x2"))]
+
+
+def test_chance_drift_of_a_rare_feature_hides_no_real_drift():
+    rows = NORMAL.copy()
+    rows[3:, 0] = np.nan
+    report = report_of(rows, rows + np.float32([9, 0, 1, 0]), reused=True)
+    assert [n.names for n in quality_notices(report) if n.kind == "drift"] == [("x2",)]
+    with pytest.raises(QualityError, match=r"drift is 0\.3.*'x2'"):
+        check_quality(report, {"g": QualityLimits(max_drift=0.1)})
