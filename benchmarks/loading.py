@@ -105,7 +105,7 @@ def read_share(dataset: Any, world_size: int) -> float:
 
 
 def run(folder: Path, quick: bool = False, peers: bool = True) -> None:
-    rows, repeats, peer_batches = (100_000, 1, 6) if quick else (2_000_000, 5, 100)
+    rows, repeats, peer_batches = (100_000, 1, 6) if quick else (2_000_000, 5, 30)
     job = workload.reference(folder, shape="vector", rows=rows)
     files = sorted(Path(job["input"]).rglob("*.parquet"))
     outputs = folder / f"loading-{rows}"

@@ -29,6 +29,8 @@ def to_torch(
     all_gather: Callable[[Any], Sequence[Any]] | None = None,
     **options: Any,
 ) -> "TorchDataset":
+    for name in options.keys() & {"num_workers", "pin_memory", "persistent_workers"}:
+        raise JobError(f"`{name}` belongs to the loader: use to_torch(...).loader({name}=...)")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         ranks = torch.distributed.get_world_size()
         if options.setdefault("world_size", ranks) == ranks:

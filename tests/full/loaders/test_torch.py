@@ -163,6 +163,8 @@ def test_a_damaged_shard_is_named_from_a_worker(speech_copy):
 def test_misuse_is_refused(speech):
     with pytest.raises(JobError, match="pass `rank` with `world_size`"):
         speech.to_torch(world_size=2)
+    with pytest.raises(JobError, match=r"\.loader\(num_workers="):
+        speech.to_torch(num_workers=2)
     with pytest.raises(JobError, match="leave out `batch_size`"):
         speech.to_torch().loader(batch_size=3)
     with pytest.raises(JobError, match="disagree on the seed: rank 0 has 0 and rank 1 has 7"):
