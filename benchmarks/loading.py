@@ -64,7 +64,7 @@ def own_readers(uniform: Any, pca: Any) -> dict[str, Reader]:
     for_torch = uniform.to_torch("train", BATCH, columns=COLUMNS)
     return {
         "packmix": numpy(uniform),
-        "packmix, no prefetch thread": numpy(uniform, prefetch=0),
+        "packmix, with a prefetch thread": numpy(uniform, prefetch=2),
         "packmix, with the partition keys": numpy(uniform, columns=None),
         "packmix, a reshuffled epoch": numpy(uniform, **second_epoch),
         "packmix, pca": numpy(pca),

@@ -143,7 +143,7 @@ class Dataset:
         transpose: Which = False,
         fill_nulls: Mapping[str, Any] | None = None,
         transform: Transform | Sequence[Transform] | None = None,
-        prefetch: int = 2,
+        prefetch: int | None = None,
     ) -> Batches:
         """Iterates over dicts of NumPy arrays. Each epoch gives each row to exactly one rank.
 
@@ -169,7 +169,8 @@ class Dataset:
             transpose: True, or the columns, to give frames as `[rows, width, frames]`.
             fill_nulls: Values that replace nulls, by column.
             transform: `transform(batch, rng)` returns the batch to deliver. Or a list of them.
-            prefetch: The batches that a background thread makes ahead. 0 starts no thread.
+            prefetch: The batches that a background thread makes ahead. 0 starts no thread. The
+                default is 2 for a remote dataset or with a transform, and else 0.
         """
         schedule = Schedule(
             batch_size, rank, world_size, lanes, epochs, seed, last_batch, start_step
@@ -191,6 +192,9 @@ class Dataset:
         )
         planned = plan_columns(layout, self.schema, self.metadata, self.codec)
         is_train = name == self.metadata.train_split
+        if prefetch is None:
+            # Handing a batch between threads costs a good part of reading it from a local disk.
+            prefetch = 2 if transform or not self.output.is_local else 0
         stream = Stream(
             build_id=self.build_id,
             path=str(self.output),

@@ -236,6 +236,14 @@ def test_prefetch_is_bounded_and_ends_with_the_loader(speech):
     assert (thread.is_alive(), len(made)) == (False, 4)
 
 
+def test_by_default_a_local_loader_starts_a_thread_only_for_a_transform(speech):
+    others = set(prefetch_threads())
+    for transform, threads in ((None, 0), (lambda batch, rng: batch, 1)):
+        loader = speech.batches(epochs=None, transform=transform)
+        next(loader)
+        assert len(set(prefetch_threads()) - others) == threads
+
+
 def test_datasets_and_running_loaders_can_be_pickled(speech):
     loader = pickle.loads(pickle.dumps(speech)).batches("dev_news", 50)
     next(loader)
