@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -74,7 +75,7 @@ def approximate_quantiles(folder: Path) -> None:
         values = matrix(path).ravel()
         return (values[at : at + 131_072].tolist() for at in range(0, len(values), 131_072))
 
-    def pack(path: str, quantiles: list[float]) -> None:
+    def pack(path: str, quantiles: Any) -> None:
         low, high = quantiles[5], quantiles[994]
         codes = np.rint((np.clip(matrix(path), low, high) - low) / (high - low) * 15).astype("u1")
         data = np.ascontiguousarray(codes[:, ::2] << 4 | codes[:, 1::2])

@@ -50,7 +50,7 @@ class CorpusColumn:
     def matches(self, table: pa.Table, corpus: str) -> npt.NDArray[np.bool_]:
         names, indices = self.encode(table)
         is_wanted: npt.NDArray[np.bool_] = np.array(names, object) == corpus
-        return is_wanted.take(indices)
+        return np.asarray(is_wanted.take(indices), np.bool_)
 
     def totals(self, split: SplitInfo, open_split: Callable[[], SplitReader]) -> Counter[str]:
         """Returns the rows of each corpus that has any in a split."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, TestOptions
 from apache_beam.portability.python_urns import EMBEDDED_PYTHON
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
@@ -43,7 +43,10 @@ def is_local_runner(name: str | None) -> bool:
 def local_options(arguments: Sequence[str]) -> LocalOptions:
     options = LocalOptions(list(arguments))
     if arguments:
-        _check_arguments(arguments, options.get_all_options())
+        # Beam would warn about the very options that the check refuses.
+        _check_arguments(arguments, LocalOptions([]).get_all_options())
+        if options.view_as(TestOptions).dry_run:
+            raise JobError("--dry_run is for Dataflow; `packmix plan` previews a local build")
     direct = options.view_as(DirectOptions)
     if direct.direct_num_workers < 0:
         raise JobError("--direct_num_workers must be 1 or more, or 0 for every core")
@@ -108,8 +111,6 @@ def _check_arguments(arguments: Sequence[str], known: dict[str, Any]) -> None:
             hint = suggest(f"--{name}", choices)
             raise JobError(f"--{name} is not an option of packmix or of Beam; {hint}")
         takes_value = argument.startswith("--") and not equals
-    if known["dry_run"]:
-        raise JobError("--dry_run is for Dataflow; `packmix plan` previews a local build")
 
 
 def _usable_cores() -> int:

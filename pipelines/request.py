@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from ..planning.census import CountParts, count_here, take_census
-from ..planning.classify import Classifier, make_classifier
+from ..planning.classify import Classifier, make_classifier, train_conditions
 from ..planning.columns import choose_columns
 from ..planning.plan import Plan, make_plan
 from ..planning.stored_codecs import Codecs, read_codecs
@@ -61,7 +61,7 @@ class Prepared:
 
 
 def open_request(job: Job) -> Request:
-    listing = list_input(job.input, job.output)
+    listing = list_input(job.input, job.output, train_conditions(job))
     summary = None
     if job.mix != "none" and job.mix.size.summary:
         if (summary := Location(job.mix.size.summary).stat()) is None:

@@ -8,7 +8,7 @@ damage included, raises IrregularError, and is then left to pyarrow.
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -22,7 +22,10 @@ from .thrift import Cursor
 
 Values = npt.NDArray[np.floating]
 
-_DTYPES = {("FLOAT", pa.float32()): np.dtype("<f4"), ("DOUBLE", pa.float64()): np.dtype("<f8")}
+_DTYPES: dict[tuple[str, pa.DataType], np.dtype[Any]] = {
+    ("FLOAT", pa.float32()): np.dtype("<f4"),
+    ("DOUBLE", pa.float64()): np.dtype("<f8"),
+}
 _CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd", "GZIP": "gzip"}
 # Narrower rows have levels with no short period.
 _LEAST_WIDTH = 16
