@@ -140,7 +140,12 @@ def assemble(blocks: Iterable[pa.RecordBatch], planned_rows: int) -> pa.RecordBa
             f"a shard received {len(order):,} rows where {planned_rows:,} were planned; "
             "every step between reading and mixing must keep every row"
         )
-    return rows.drop_columns([TIME]).take(order)
+    # A column at a time, so that the shard is not held twice.
+    schema, columns = rows.drop_columns([TIME]).schema, rows.drop_columns([TIME]).columns
+    del rows, time, source
+    for at in range(len(columns)):
+        columns[at] = columns[at].take(order)
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def _numbers(batch: pa.RecordBatch, name: str) -> Counts:

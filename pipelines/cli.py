@@ -1,6 +1,7 @@
 """The `packmix` command: finds the subcommand, and turns errors into messages and exit statuses."""
 
 import gc
+import os
 import signal
 import sys
 import traceback
@@ -77,6 +78,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Imports and plans make many objects and few cycles, so collecting often only costs time.
     gc.set_threshold(100_000)
+    # Arrow's default allocator holds on to a third more memory, and is no faster here.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

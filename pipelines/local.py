@@ -8,11 +8,14 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partialmethod
 from typing import Any
 
+import pyarrow as pa
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, TestOptions
 from apache_beam.portability.python_urns import EMBEDDED_PYTHON
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
+from apache_beam.runners.worker.statesampler import StateSampler
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 from threadpoolctl import threadpool_limits
 
@@ -74,7 +77,10 @@ def local_conditions(activity: Activity) -> Iterator[None]:
     class WatchedWorker(worker_handlers.EmbeddedWorkerHandler):  # type: ignore[misc]
         def push(self, request: Any) -> Any:
             with activity.bundle():
-                return super().push(request)
+                response = super().push(request)
+            # Each stage has other sizes of buffer, so the last one's spare memory would sit idle.
+            pa.default_memory_pool().release_unused()
+            return response
 
     with ExitStack() as restore:
         restore.enter_context(_ONE_PIPELINE_AT_A_TIME)
@@ -86,14 +92,20 @@ def local_conditions(activity: Activity) -> Iterator[None]:
             restore.callback(beam_log.setLevel, logging.NOTSET)
             beam_log.setLevel(logging.CRITICAL)
         # With this timer on, a gRPC data channel now and then corrupts a large element.
-        timer = worker_handlers.DATA_BUFFER_TIME_LIMIT_MS
-        restore.callback(setattr, worker_handlers, "DATA_BUFFER_TIME_LIMIT_MS", timer)
-        worker_handlers.DATA_BUFFER_TIME_LIMIT_MS = 0
+        _change(restore, worker_handlers, "DATA_BUFFER_TIME_LIMIT_MS", 0)
+        # Each bundle ends by waiting for its profiler thread, which sleeps up to 200 ms at a time.
+        quick = partialmethod(StateSampler.__init__, sampling_period_ms=10)
+        _change(restore, StateSampler, "__init__", quick)
         use_worker = worker_handlers.WorkerHandler.register_environment(EMBEDDED_PYTHON, None)
         restore.callback(use_worker, worker_handlers.EmbeddedWorkerHandler)
         use_worker(WatchedWorker)
         restore.callback(activity.stop)
         yield
+
+
+def _change(restore: ExitStack, owner: Any, name: str, value: Any) -> None:
+    restore.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def _check_arguments(arguments: Sequence[str], known: dict[str, Any]) -> None:

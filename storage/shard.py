@@ -1,6 +1,7 @@
 """The shard file: plain Parquet whose footer holds a checksum of each column chunk."""
 
 import base64
+import io
 import json
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
@@ -47,7 +48,7 @@ def encode_shard(
     starts = range(0, table.num_rows, row_group_rows)
     # Offsets are known only once the footer is written, so checksums overwrite a placeholder.
     placeholder = b"?" * (CHECKSUM_DIGITS * len(starts) * len(leaves))
-    sink = pa.BufferOutputStream()
+    sink = _Sink(table.get_total_buffer_size())
     options = _encodings(leaves, codec_fingerprints)
     with pq.ParquetWriter(sink, table.schema, write_statistics=False, **options) as writer:
         for start in starts:
@@ -56,9 +57,8 @@ def encode_shard(
         writer.add_key_value_metadata({CHECKSUMS_KEY: placeholder, CODECS_KEY: codecs})
         if read_as is not None and read_as != table.schema:
             writer.add_key_value_metadata({b"ARROW:schema": base64.b64encode(read_as.serialize())})
-    buffer = sink.getvalue()
-    footer = pq.read_metadata(pa.BufferReader(buffer))
-    data = memoryview(buffer).cast("B")
+    data = sink.written()
+    footer = pq.read_metadata(pa.BufferReader(data))
     ranges = (
         chunk_range(footer.row_group(group).column(leaf))
         for group in range(len(starts))
@@ -70,6 +70,30 @@ def encode_shard(
     at = bytes(tail).index(placeholder, bytes(tail).rindex(CHECKSUMS_KEY))
     tail[at : at + len(checksums)] = checksums
     return EncodedShard(data, footer_bytes, checksum(tail))
+
+
+class _Sink(io.RawIOBase):
+    """Reserves room up front. Arrow's own sink doubles, holding and copying a shard twice over."""
+
+    def __init__(self, expected_bytes: int) -> None:
+        self._data = memoryview(pa.allocate_buffer(expected_bytes)).cast("B")
+        self._size = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        part = memoryview(data).cast("B")
+        start, self._size = self._size, self._size + len(part)
+        if self._size > len(self._data):
+            larger = memoryview(pa.allocate_buffer(2 * self._size)).cast("B")
+            larger[:start] = self._data[:start]
+            self._data = larger
+        self._data[start : self._size] = part
+        return len(part)
+
+    def written(self) -> memoryview:
+        return self._data[: self._size]
 
 
 def _encodings(leaves: Sequence[pq.ColumnSchema], packed: Container[str]) -> dict[str, Any]:
