@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..planning.columns import is_padded
-from ..quantize.groups import column_layout, is_list
+from ..quantize.groups import column_layout
 from ..schemas.columns import LENGTH_SUFFIX, MASK, RESERVED_PREFIX
+from ..schemas.layout import is_list
 from ..schemas.limits import MAX_SPLITS, MAX_WIDTH
 from ..schemas.units import count_of
 from ..sources.scalars import as_text

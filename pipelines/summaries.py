@@ -1,6 +1,6 @@
 """Plans and builds as text for a terminal."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..schemas.metadata import InputInfo, Metadata, Notice, SourceInfo
@@ -68,19 +68,26 @@ def _amount(read: InputInfo) -> str:
 def _features(metadata: Metadata) -> list[str]:
     rows, choices = [], []
     for name, feature in metadata.features.items():
-        figures = metadata.quality.get(name, {})
-        loss = ", ".join(
-            f"{split} {'exact' if each.get('db') is None else format(each['db'], '.1f')}"
-            for split, each in list(figures.items())[:4]
-        )
+        splits = list(metadata.quality.get(name, {}).items())[:4]
+        loss = ", ".join(f"{split} {_decibels(figures)}" for split, figures in splits)
+        rank_error = max((figures.get("rank_error") or 0 for _, figures in splits), default=0)
         shape = "x".join(map(str, ("frames",) * (feature.kind == "frames") + feature.shape))
-        rows.append((name, shape, feature.scheme, str(feature.bits), str(feature.row_bytes), loss))
+        sizes = str(feature.bits), str(feature.row_bytes)
+        rows.append((name, shape, feature.scheme, *sizes, loss, f"{rank_error:.3f}"))
         if feature.reused_from:
             choices.append(f"{name}: codec reused from build {feature.reused_from}")
         elif feature.choice:
             choices.append(f"{name}: {feature.choice}")
-    header = ("packed group", "shape", "scheme", "bits", "bytes", "dB")
+    header = ("packed group", "shape", "scheme", "bits", "bytes", "dB", "rank error")
+    if any(feature.scheme == "quantile" for feature in metadata.features.values()):
+        choices.append("quantile keeps order rather than magnitude, so judge it by rank error.")
     return [*_table(header, rows), *map(printable, choices)]
+
+
+def _decibels(figures: Mapping[str, float | None]) -> str:
+    if (decibels := figures.get("db")) is not None:
+        return f"{decibels:.1f}"
+    return "exact" if figures.get("squared_error") == 0 else "n/a"
 
 
 def _sources(sources: Sequence[SourceInfo], most: int) -> list[str]:

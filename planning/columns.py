@@ -138,7 +138,8 @@ def _check_key(key: str, schema: pa.Schema) -> None:
     texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
     if axes or not (pa.types.is_integer(kind) or kind in texts):
         raise JobError(
-            f"`key` column {key!r} is {schema.field(key).type}; use integers, strings or variable-length bytes"
+            f"`key` column {key!r} is {schema.field(key).type}; use a column of integers, "
+            "strings or variable-length bytes"
         )
 
 

@@ -13,8 +13,8 @@ from .codec import Codec, DecodeTables
 from .statistics import Observations
 
 # GiGL clips at entries 5 and 994 of 1,000 evenly ranked values.
-_CLIP_ENTRIES = (5, 994)
-_LAST_ENTRY = 999
+CLIP_ENTRIES = (5, 994)
+LAST_ENTRY = 999
 _LEAST_RANGE = 1e-5
 
 
@@ -89,7 +89,7 @@ def clip_points(values: Floats) -> tuple[float, float]:
     """Returns the 0.5% and 99.5% points of finite values, by GiGL's rule for ranks."""
     if not len(values):
         return 0.0, _LEAST_RANGE
-    ranks = [(entry * len(values) - 1) // _LAST_ENTRY for entry in _CLIP_ENTRIES]
+    ranks = [(entry * len(values) - 1) // LAST_ENTRY for entry in CLIP_ENTRIES]
     low, high = (np.partition(values, ranks)[ranks] + 0).tolist()
     if high <= low:
         high = max(low + _LEAST_RANGE, math.nextafter(low, math.inf))

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ..schemas.columns import RESERVED_PREFIX
 from ..schemas.errors import InputError, JobError, some, suggest
 from ..schemas.job import Missing, PackSpec, QualityLimits, Scheme
+from ..schemas.layout import is_list
 from ..schemas.limits import MAX_PCA_WIDTH, MAX_WIDTH
 
 Kind = Literal["scalars", "vector", "frames"]
@@ -87,11 +88,6 @@ def column_layout(kind: pa.DataType) -> tuple[Axes, pa.DataType]:
         return (), kind
     axes, leaf = column_layout(kind.value_type)
     return (kind.list_size if pa.types.is_fixed_size_list(kind) else None, *axes), leaf
-
-
-def is_list(kind: pa.DataType) -> bool:
-    lists = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
-    return isinstance(kind, (pa.FixedSizeListType, *lists))
 
 
 def check_shape(group: FeatureGroup, shape: tuple[int, ...]) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..schemas.errors import InputError
+from ..schemas.layout import is_list
 from .arrays import Array, Bools, Counts, Keys, find_missing
-from .groups import FeatureGroup, check_shape, column_layout, is_list
+from .groups import FeatureGroup, check_shape, column_layout
 from .sample import derive_keys
 
 # Names the file that a row of the batch came from.

@@ -46,6 +46,12 @@ def layout_of(data_type: pa.DataType) -> Layout:
     return Layout((), data_type)
 
 
+def is_list(data_type: pa.DataType) -> bool:
+    """Tells whether a type is any kind of list but a map."""
+    lists = (pa.FixedSizeListType, *_VARIABLE_LISTS)
+    return isinstance(data_type, lists) and not isinstance(data_type, pa.MapType)
+
+
 def is_text(leaf: pa.DataType) -> bool:
     return leaf in _TEXT
 

@@ -5,16 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import pyarrow as pa
 from pyarrow import types
 
-
-def is_list(kind: pa.DataType) -> bool:
-    """Tells whether a type is any kind of list but a map."""
-    return bool(
-        types.is_list(kind)
-        or types.is_large_list(kind)
-        or types.is_fixed_size_list(kind)
-        or types.is_list_view(kind)
-        or types.is_large_list_view(kind)
-    )
+from ..schemas.layout import is_list
 
 
 def storage(kind: pa.DataType) -> pa.DataType:

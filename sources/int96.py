@@ -6,7 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from .arrow_types import children, is_list, storage, with_children
+from ..schemas.layout import is_list
+from .arrow_types import children, storage, with_children
 
 RAW = pa.binary(12)
 _PARTS = np.dtype([("nanos", "<i8"), ("day", "<i4")])

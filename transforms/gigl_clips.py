@@ -12,12 +12,10 @@ import numpy as np
 import numpy.typing as npt
 
 from ..quantize.arrays import Counts, Floats
-from ..quantize.global_range import clip_points
+from ..quantize.global_range import CLIP_ENTRIES, LAST_ENTRY, clip_points
 
 _BINS = 1 << 16
 _SIGN = np.uint32(1 << 31)
-# GiGL clips at these of 1,000 evenly ranked values.
-_ENTRIES, _LAST_ENTRY = (5, 994), 999
 
 
 class ClipPoints(beam.PTransform):
@@ -75,7 +73,7 @@ def _bin_of(rank: int, counts: Counts) -> tuple[int, int]:
 
 def _locate(counts: Counts) -> list[tuple[int, int]]:
     total = int(counts.sum())
-    return [_bin_of((entry * total - 1) // _LAST_ENTRY, counts) for entry in _ENTRIES if total]
+    return [_bin_of((entry * total - 1) // LAST_ENTRY, counts) for entry in CLIP_ENTRIES if total]
 
 
 def _low_halves(
