@@ -17,6 +17,7 @@ import faiss
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from .measure import print_table
 from .scores import (
     Matrix,
     decibels,
@@ -72,12 +73,6 @@ def faiss_factories(width: int, bits: int, quick: bool) -> list[str]:
     factories = [f"RR{width},EDEN{bits}BIASED", *["SQ4", f"SQ4{_TUNED}"] * (bits == 4)]
     # `np` skips polysemous training, which is slow and only helps Hamming search.
     return factories if quick else [*factories, f"PQ{parts}np", f"OPQ{parts},PQ{parts}np"]
-
-
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    print(f"\n{title}\n")
-    for cells in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def embeddings_table(data: Path, quick: bool) -> None:
