@@ -10,6 +10,7 @@ import pyarrow as pa
 from ..schemas.columns import ROW, SOURCE, SPLIT, TIME
 from ..schemas.errors import JobError, PackmixError
 from .stream import Counts, Stream, Times
+from .take import take_rows, take_values
 
 # No block is much larger than this, unless one row is.
 BLOCK_BYTES = 8 << 20
@@ -80,7 +81,7 @@ class Router:
             source = _numbers(batch, SOURCE)
             index, time = stream.draws(source, _numbers(batch, ROW), range(start, stop))
             shard = self._routes.shuffled_shards(time, source[index])
-            self._hold(batch.take(index), time, shard)
+            self._hold(take_rows(batch, index), time, shard)
             start = stop
             if self._waiting_bytes >= self._flush_bytes:
                 yield from self.flush()
@@ -95,7 +96,7 @@ class Router:
         order = np.argsort(shards.astype(np.min_scalar_type(shards.max())), kind="stable")
         rows = pa.concat_batches(self._batches)
         self._batches, self._shards, self._waiting_bytes = [], [], 0
-        rows, shards = rows.take(order), shards[order]
+        rows, shards = take_rows(rows, order), shards[order]
         most_rows = max(1, BLOCK_BYTES * rows.num_rows // rows.nbytes)
         starts = np.flatnonzero(np.diff(shards, prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], len(shards)], strict=True):
@@ -144,7 +145,7 @@ def assemble(blocks: Iterable[pa.RecordBatch], planned_rows: int) -> pa.RecordBa
     schema, columns = rows.drop_columns([TIME]).schema, rows.drop_columns([TIME]).columns
     del rows, time, source
     for at in range(len(columns)):
-        columns[at] = columns[at].take(order)
+        columns[at] = take_values(columns[at], order)
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
@@ -155,4 +156,4 @@ def _numbers(batch: pa.RecordBatch, name: str) -> Counts:
 def _where(batch: pa.RecordBatch, wanted: npt.NDArray[np.bool_]) -> pa.RecordBatch:
     if wanted.all():
         return batch
-    return batch.filter(wanted) if wanted.any() else batch.slice(0, 0)
+    return take_rows(batch, np.flatnonzero(wanted)) if wanted.any() else batch.slice(0, 0)
