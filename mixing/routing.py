@@ -144,8 +144,11 @@ def assemble(blocks: Iterable[pa.RecordBatch], planned_rows: int) -> pa.RecordBa
     # A column at a time, so that the shard is not held twice.
     schema, columns = rows.drop_columns([TIME]).schema, rows.drop_columns([TIME]).columns
     del rows, time, source
+    # The pool would keep the blocks' small buffers beside the large ones that follow.
+    pa.default_memory_pool().release_unused()
     for at in range(len(columns)):
         columns[at] = take_values(columns[at], order)
+    pa.default_memory_pool().release_unused()
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 

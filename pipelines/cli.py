@@ -78,8 +78,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Imports and plans make many objects and few cycles, so collecting often only costs time.
     gc.set_threshold(100_000)
-    # Arrow's default allocator holds on to a third more memory, and is no faster here.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # A build keeps BLAS to one thread, and idle ones would spin against its workers at first.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)
