@@ -8,7 +8,8 @@ import argparse
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -50,13 +51,27 @@ def ours(train: Matrix, scheme: str, bits: int, scalars: bool = False) -> Method
     return Method(name, codec.row_bytes, codec.encode, codec.decode)
 
 
+@contextmanager
+def without_stderr() -> Iterator[None]:
+    """faiss warns from C++, thousands of times, that PQ would like a few more training rows."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
 def theirs(train: Matrix, factory: str) -> Method:
     """Trains a faiss codec, with the train median for missing values, which faiss cannot hold."""
     median = np.nanmedian(train, axis=0)
     index = faiss.index_factory(train.shape[1], factory.removesuffix(_TUNED))
     if factory.endswith(_TUNED):
         index.sq.rangestat = faiss.ScalarQuantizer.RS_optim
-    index.train(np.where(np.isnan(train), median, train))
+    with without_stderr():
+        index.train(np.where(np.isnan(train), median, train))
 
     def encode(rows: Matrix) -> Matrix:
         return index.sa_encode(np.where(np.isnan(rows), median, rows))
