@@ -142,7 +142,8 @@ def assemble(blocks: Iterable[pa.RecordBatch], planned_rows: int) -> pa.RecordBa
             "every step between reading and mixing must keep every row"
         )
     # A column at a time, so that the shard is not held twice.
-    schema, columns = rows.drop_columns([TIME]).schema, rows.drop_columns([TIME]).columns
+    rows = rows.drop_columns([TIME])
+    schema, columns = rows.schema, rows.columns
     del rows, time, source
     # The pool would keep the blocks' small buffers beside the large ones that follow.
     pa.default_memory_pool().release_unused()

@@ -81,7 +81,9 @@ def prepare(request: Request, count_parts: CountParts = count_here) -> Prepared:
     classifier = make_classifier(job, scan.schema)
     scan.check_columns(classifier.all_columns())
     reused = _reused_codecs(request)
-    preprocessing = load_preprocessing(job, scan.schema, _kept_columns(job, scan, classifier))
+    preprocessing = None
+    if job.preprocessing_fn or job.transform_fn:
+        preprocessing = load_preprocessing(job, scan.schema, _kept_columns(job, scan, classifier))
     columns = choose_columns(job, preprocessing.schema if preprocessing else scan.schema, reused)
     preprocessing = preprocessing and preprocessing.select(columns.schema.names)
     read_columns = preprocessing.input_columns if preprocessing else columns.schema.names

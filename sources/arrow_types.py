@@ -74,10 +74,6 @@ def loosened(kind: pa.DataType) -> pa.DataType:
     return rewrite(kind, loosen)
 
 
-def has_fixed_size_list(kind: pa.DataType) -> bool:
-    return any(types.is_fixed_size_list(part) for _, above in leaves(kind) for part in above)
-
-
 def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType | None:
     """Returns a type that holds the values of all these, whatever their order, or else None.
 
