@@ -50,6 +50,21 @@ def find_missing(matrix: Array) -> Bools | None:
     return np.isnan(matrix) if matrix.size and np.isnan(matrix.max()) else None
 
 
+def find_infinite(matrix: Array) -> Bools | None:
+    """Marks what is infinite in float32, or returns None after one quick pass if nothing is."""
+    flat = matrix.ravel("K")
+    with np.errstate(all="ignore"):
+        if flat.dot(flat) <= FLOAT32_MAX:
+            return None
+    marks = np.isinf(as_float32(matrix))
+    return marks if marks.any() else None
+
+
+def squared_lengths(matrix: Array) -> Array:
+    """Returns each row's, in the matrix's type. The last digit may vary with its layout."""
+    return np.asarray(np.einsum("ij,ij->i", matrix, matrix))
+
+
 def is_column_major(matrix: Array) -> bool:
     return matrix.strides[0] < matrix.strides[1] and len(matrix) > 1
 

@@ -56,7 +56,7 @@ class OpenBuild:
 
     def device_plan(self, name: str) -> DevicePlan:
         codec, shape = self.codec(name), self.feature(name).shape
-        has_nulls, program = self.facts(name).null_rows, codec.on_device()
+        has_nulls, program = self.facts(name).null_rows, codec.constraints.after(codec.on_device())
         return DevicePlan(name, codec.row_bytes, shape, has_nulls, program, codec.block_frames)
 
     def reader(self, name: str) -> SplitReader:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from packmix.kernels.arrays import (
     Counts,
     Doubles,
     Floats,
+    find_infinite,
 )
 from packmix.kernels.statistics import SaturationCounts
 from packmix.schemas.bit_rates import bytes_in_row
@@ -23,6 +25,7 @@ from packmix.schemas.errors import InputError
 
 from .arguments import packed_rows, value_rows
 from .array_checks import are_floats
+from .constraints import Constraints
 from .device import DeviceProgram
 
 
@@ -52,6 +55,8 @@ class Codec(ABC):
     """
 
     scheme: ClassVar[str]
+    # Whether each value is coded alone, so that a larger one never decodes smaller.
+    is_monotone: ClassVar[bool] = False
     # For each value, on average. An `int` unless it has a fraction.
     bits: float
     width: int
@@ -61,6 +66,14 @@ class Codec(ABC):
     framed: bool = False
     # What stands in for each feature's missing values, under `missing: impute`.
     imputed: Floats | None = None
+    # What held for every train row, as `Constraints` has it.
+    floors: Floats | None = None
+    unit_above: float | None = None
+
+    @cached_property
+    def constraints(self) -> Constraints:
+        """Decoding ends with these. A scheme's own methods leave them out."""
+        return Constraints(self.floors, self.unit_above)
 
     @property
     def row_bytes(self) -> int:
@@ -79,9 +92,16 @@ class Codec(ABC):
         """Packs `[..., width]` values into `[..., row_bytes]` bytes.
 
         Values out of range saturate. None and NaN take the feature's missing code, or its imputed
-        value; if it has neither, this raises InputError. The axis before a frame's is its cell's.
+        value; if it has neither, this raises InputError, as it does for an infinity. The axis
+        before a frame's is its cell's.
         """
         matrix, leading = value_rows(values, self.width, self.shape)
+        if (infinite := find_infinite(matrix)) is not None:
+            row, feature = divmod(int(infinite.argmax()), self.width)
+            raise InputError(
+                f"value {feature} of row {row} is infinite in float32, and would decode as an "
+                "ordinary number; make it NaN, or clip it to a finite value, which then saturates"
+            )
         frames = _cell_lengths(leading) if self.block_frames > 1 else None
         return self.encode_matrix(matrix, frames).reshape(*leading, self.row_bytes)
 
@@ -97,7 +117,7 @@ class Codec(ABC):
             decoded = self.decode_cells(matrix, _cell_lengths(leading))
         else:
             decoded = self.decode_matrix(matrix)
-        decoded = decoded.reshape(*leading, self.width)
+        decoded = self.constraints.apply(decoded).reshape(*leading, self.width)
         if absent is not None:
             decoded[absent] = np.nan
         return decoded
@@ -130,11 +150,11 @@ class Codec(ABC):
 
     @abstractmethod
     def bounds(self) -> tuple[Floats, Floats]:
-        """Returns each feature's lowest and highest value that does not count as saturated."""
+        """Returns each feature's lowest and highest value that its codes do not saturate."""
 
     @abstractmethod
     def on_device(self) -> DeviceProgram:
-        """Returns `decode` in a form that any framework can run."""
+        """Returns the decoding of its codes in a form that any framework can run."""
 
     def stored(self) -> dict[str, Any]:
         """Returns the arrays and JSON values that its file holds."""
@@ -154,6 +174,7 @@ class Codec(ABC):
             and (not self.shape or math.prod(self.shape) == self.width)
             and isinstance(self.framed, bool)
             and (self.imputed is None or are_floats((self.width,), self.imputed, finite=True))
+            and self.constraints.are_consistent(self.width)
         )
 
     def _fill_missing(

@@ -7,7 +7,7 @@ from packmix.kernels.arrays import Array
 
 
 class DeviceOps(Protocol):
-    """What frameworks spell differently. Their arrays all have `+`, `*`, `&` and `>`."""
+    """What frameworks spell differently. Their arrays all have arithmetic, `&` and `>`."""
 
     def as_int32(self, array: Any) -> Any: ...
 
@@ -30,8 +30,11 @@ class DeviceOps(Protocol):
 
     def shift_right(self, array: Any, bits: Any) -> Any: ...
 
-    def matmul(self, rows: Any, matrix: Any) -> Any:
-        """Multiplies in float32, whatever precision the model uses."""
+    def reshape(self, array: Any, last_axes: int, shape: tuple[int, ...]) -> Any:
+        """Replaces the last axes by `shape`. The leading ones may be unknown, or empty."""
+
+    def einsum(self, subscripts: str, rows: Any, constant: Any) -> Any:
+        """Multiplies float32 to its full precision, whatever the model or the process uses."""
 
 
 class DeviceProgram(NamedTuple):

@@ -39,6 +39,7 @@ INFORMATION = frozenset(
         # Packed values
         "imputed",
         "saturated",
+        "rescaled",
         "all_missing",
         "drift",
         "rank_error",
@@ -64,6 +65,7 @@ HARM: Mapping[str, type[InputError | QualityError]] = {
     "colliding_labels": InputError,
     "reordered_features": InputError,
     "precision": InputError,
+    "infinite_values": InputError,
     "lost_features": QualityError,
     "lost_sources": QualityError,
     "lost_sentinels": QualityError,

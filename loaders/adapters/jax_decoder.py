@@ -38,9 +38,12 @@ class _Ops:
     def shift_right(self, array: Any, bits: Any) -> Any:
         return array >> bits
 
-    def matmul(self, rows: Any, matrix: Any) -> Any:
+    def reshape(self, array: Any, last_axes: int, shape: tuple[int, ...]) -> Any:
+        return array.reshape((*array.shape[: array.ndim - last_axes], *shape))
+
+    def einsum(self, subscripts: str, rows: Any, constant: Any) -> Any:
         # Accelerators otherwise multiply in bfloat16 or TensorFloat-32.
-        return jnp.matmul(rows, matrix, precision="highest")
+        return jnp.einsum(subscripts, rows, constant, precision="highest")
 
 
 def jax_decoder(plan: DevicePlan) -> Callable[..., jax.Array]:

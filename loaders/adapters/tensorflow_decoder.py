@@ -38,8 +38,15 @@ class _Ops:
     def shift_right(self, array: Any, bits: Any) -> Any:
         return tf.bitwise.right_shift(array, bits)
 
-    def matmul(self, rows: Any, matrix: Any) -> Any:
-        return tf.tensordot(rows, matrix, 1)
+    def reshape(self, array: Any, last_axes: int, shape: tuple[int, ...]) -> Any:
+        kept = array.shape.rank - last_axes
+        sizes = tf.concat([tf.shape(array)[:kept], tf.constant(shape, tf.int32)], 0)
+        return tf.ensure_shape(tf.reshape(array, sizes), [*array.shape[:kept], *shape])
+
+    def einsum(self, subscripts: str, rows: Any, constant: Any) -> Any:
+        # GPUs multiply float32 as TensorFloat-32 by default, and only a global flag stops that.
+        rows, constant = tf.cast(rows, tf.float64), tf.cast(constant, tf.float64)
+        return tf.cast(tf.einsum(subscripts, rows, constant), tf.float32)
 
 
 def _regrouped(array: Any, frames: Any, size: int) -> Any:
@@ -85,9 +92,6 @@ def tensorflow_decoder(plan: DevicePlan) -> Callable[..., Any]:
         return plan.program.decode(_Ops(), plan.program.constants, packed)
 
     def shaped(values: Any) -> Any:
-        if len(plan.shape) == 1:
-            return values
-        reshaped = tf.reshape(values, tf.concat([tf.shape(values)[:-1], plan.shape], 0))
-        return tf.ensure_shape(reshaped, [*values.shape[:-1], *plan.shape])
+        return values if len(plan.shape) == 1 else _Ops().reshape(values, 1, plan.shape)
 
     return decode

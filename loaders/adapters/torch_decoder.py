@@ -37,9 +37,16 @@ class _Ops:
     def shift_right(self, array: Any, bits: Any) -> Any:
         return array >> bits
 
-    def matmul(self, rows: Any, matrix: Any) -> Any:
-        with torch.autocast(rows.device.type, enabled=False):
-            return rows @ matrix
+    def reshape(self, array: Any, last_axes: int, shape: tuple[int, ...]) -> Any:
+        return array.reshape((*array.shape[: array.ndim - last_axes], *shape))
+
+    def einsum(self, subscripts: str, rows: Any, constant: Any) -> Any:
+        if rows.device.type == "mps":
+            # It has neither float64 nor TensorFloat-32.
+            with torch.autocast("mps", enabled=False):
+                return torch.einsum(subscripts, rows, constant)
+        # A float32 product obeys process-wide flags and autocast. Neither touches float64.
+        return torch.einsum(subscripts, rows.double(), constant.double()).float()
 
 
 class TorchDecoder(torch.nn.Module):

@@ -31,7 +31,7 @@ from .kept import check_codecs, fits_alike, last_build, trial_limits
 from .segments import pack_segments, packing_digest
 
 # Changes whenever the same rows would be stored as other bytes.
-_SEGMENT_LAYOUT = 3
+_SEGMENT_LAYOUT = 4
 
 
 class PoolWriter(BuildWriter):

@@ -148,8 +148,9 @@ class BitRateSearch:
         # One feature has far fewer values than the group. A lossless one needs no margin.
         feature_margin = standard_errors * np.sqrt(2 / np.maximum(features.sample_sizes, 1))
         feature_margin[features.db == np.inf] = 0
-        low, high = codec.bounds()
+        low, high = codec.constraints.within(codec.bounds())
         saturated = ((rows < low) | (rows > high)).mean(axis=1, dtype=np.float64)
+        saturated[codec.constraints.rescaled(rows)] = 1
         figures: dict[str, Array | float] = {
             "db": decibels(variance, squared_error) - _DB_PER_NEPER * math.log1p(db_margin),
             "ordinary_db": features.db - _DB_PER_NEPER * np.log1p(feature_margin),

@@ -16,6 +16,7 @@ from ..schemes.uniform import fit_uniform
 from ..summaries.drift import DriftBaseline
 from .auto import select_codec
 from .bit_rate_search import BitRateSearch
+from .constraints import with_constraints
 from .notices import fit_notices
 from .selector import FitResult
 from .statistics import GroupStatistics
@@ -69,4 +70,7 @@ def _fit(group: FeatureGroup, whole: FitStatistics, stats: FitStatistics) -> Fit
         framed=group.kind == "frames",
         imputed=whole.medians() if imputes else None,
     )
+    # A job that names `global` asks for GiGL's very values.
+    if group.scheme != "global":
+        codec = with_constraints(codec, stats)
     return fitted._replace(codec=codec)

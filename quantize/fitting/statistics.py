@@ -14,6 +14,7 @@ from packmix.schemas.errors import InputError
 from packmix.schemas.reserved import SOURCE
 
 from ..blocks import block_starts, frames_in_block
+from ..constraints import of_other_length
 from ..groups import FeatureGroup
 from ..precision import lost_in_float32
 from ..schemes.fit_statistics import FitStatistics
@@ -72,6 +73,7 @@ class _Accumulator:
         # The finite extremes before rounding to float32. Low is above high if there are none.
         self.low = np.full(width, np.inf)
         self.high = np.full(width, -np.inf)
+        self.has_unit_rows = True
         scheme = scheme_named("columnwise" if group.importance else group.scheme)
         # With the same size and keys, these two keep the same rows.
         self._sample = Sample(_sample_rows(width), expected_rows)
@@ -104,6 +106,10 @@ class _Accumulator:
             self.missing += np.count_nonzero(values.missing, axis=0)
         low, high = finite_extremes(matrix)
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        # Nearly always the first row settles it.
+        self.has_unit_rows = self.has_unit_rows and not any(
+            of_other_length(rows).any() for rows in (matrix[:1], matrix)
+        )
         chosen = self._sample.select(keys)
         self._sample.add(keys[chosen], matrix[chosen])
         if matrix.dtype == np.float64:
@@ -128,6 +134,7 @@ class _Accumulator:
         self.rows += other.rows
         self.missing += other.missing
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self.has_unit_rows &= other.has_unit_rows
         self._sample.merge(other._sample)
         self._unrounded.merge(other._unrounded)
         self._labels.merge(other._labels)
@@ -165,6 +172,7 @@ class _Accumulator:
             by_source=self._sample_by_source(),
             blocks=blocks if self._block_frames > 1 else None,
             block_share=self.frames_in_blocks / max(self.rows + null_frames, 1),
+            has_unit_rows=self.has_unit_rows,
         )
 
     def _sample_by_source(self) -> tuple[Counts, Floats] | None:

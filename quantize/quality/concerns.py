@@ -26,6 +26,8 @@ _NOTABLE_SATURATION = 0.05
 _NOTABLE_RANK_ERROR = 0.15
 _LEAST_ROWS_TO_WARN = 100
 _MOST_NAMES = 100
+# These do not explain why a feature was lost.
+_NO_EXCUSE = ("imputed", "infinite_values")
 # Its kind, the features or sources concerned, and its text.
 _Concern = tuple[str, list[str], str]
 
@@ -54,7 +56,7 @@ def _findings(feature: FeatureQuality, loss: SplitQuality) -> Iterator[_Concern]
     """What `auto` loses is harm. A scheme that the job names is the job's choice."""
     lost = _lost_features(loss)
     concerns = list(_concerns(feature, loss, {each.name for each in lost if feature.chosen}))
-    explained = {name for kind, names, _ in concerns if kind != "imputed" for name in names}
+    explained = {name for kind, names, _ in concerns if kind not in _NO_EXCUSE for name in names}
     yield from concerns
     if names := [each.name for each in loss.features if each.bits == 0 and each.lost]:
         explained.update(names)
@@ -115,6 +117,18 @@ def _is_outside(loss: ValueLoss) -> bool:
 def _concerns(feature: FeatureQuality, loss: SplitQuality, lost: set[str]) -> Iterator[_Concern]:
     """Passes over the saturation and rank error of the features that will be named as `lost`."""
     features, scheme = loss.features, scheme_named(feature.scheme)
+    if loss.infinite:
+        names = [each.name for each in sorted(features, key=lambda f: f.index) if each.infinite]
+        sources = [each.name for each in loss.sources if each.infinite and loss.source_count > 1]
+        text = f"{some(names)} had {count_of(loss.infinite, 'infinite value')}"
+        text += f" in {some(sources)}" if sources else ""
+        text += " (or beyond float32), which would load as ordinary numbers"
+        remedy = "replace them with nulls or finite values, or carry their column unpacked"
+        yield "infinite_values", names, f"{text}; {remedy}"
+    if loss.rescaled:
+        text = f"{count_of(loss.rescaled, 'frame' if feature.kind == 'frames' else 'row')} lacked"
+        text += " the unit length that the codec gives to all, and so count as saturated"
+        yield "rescaled", [], f"{text}; normalize them, or fit a codec on such rows too"
     if feature.imputed and loss.missing:
         names = [each.name for each in features if each.missing]
         yield "imputed", names, f"{loss.missing:,} missing values were stored as the train median"

@@ -1,16 +1,18 @@
-"""Exact counts of saturated and missing values, by split and feature and by split and source."""
+"""Exact counts of saturated, missing and infinite values in each split, by feature and source."""
 
 from typing import Self
 
 import numpy as np
 
-from packmix.kernels.arrays import Array, Counts, Floats
+from packmix.kernels.arrays import Array, Bools, Counts, as_float32, find_infinite
 from packmix.kernels.statistics import SaturationCounts, count_marks
 
+from ..codec import Codec
 from ..values import Values
 
-# What is counted. VECTORS are the rows or frames that are stored, and ABSENT the null cells.
-SATURATED, MISSING, ROWS, VECTORS, ABSENT = range(5)
+# What is counted: values, and then rows. VECTORS are the rows or frames that are stored, RESCALED
+# those of them that load with unit length and did not have it, and ABSENT the null cells.
+SATURATED, MISSING, INFINITE, ROWS, VECTORS, RESCALED, ABSENT = _COUNTED = range(7)
 _SOURCE_BITS = 32
 
 
@@ -29,32 +31,44 @@ class ValueCounts:
     def __init__(self, width: int) -> None:
         self.width = width
         self.strata: Counts = np.empty(0, np.int64)
-        self.by_stratum: Counts = np.empty((0, 5), np.int64)
-        # `[SATURATED or MISSING, feature]` for each split.
+        self.by_stratum: Counts = np.empty((0, len(_COUNTED)), np.int64)
+        # `[SATURATED, MISSING or INFINITE, feature]` for each split.
         self.by_feature: dict[int, Counts] = {}
 
     @staticmethod
-    def counter(bounds: tuple[Floats, Floats], split: Array, values: Values) -> SaturationCounts:
+    def counter(codec: Codec, split: Array, values: Values) -> SaturationCounts:
         """Returns what counts a batch's saturated values, for each split that it holds."""
         splits, places = _distinct(split)
+        bounds = codec.constraints.within(codec.bounds())
         return SaturationCounts.of(bounds, values.per_row(places), len(splits))
 
-    def add(self, strata: Counts, values: Values, saturated: SaturationCounts) -> None:
+    def add(
+        self, codec: Codec, strata: Counts, values: Values, saturated: SaturationCounts
+    ) -> None:
         """Counts a batch, given the stratum of each of its rows."""
         ids, places = _distinct(strata)
         splits, split_places = np.unique(split_and_source(ids)[0], return_inverse=True)
-        counts = np.zeros((len(ids), 5), np.int64)
-        features = np.zeros((len(splits), 2, self.width), np.int64)
+        counts = np.zeros((len(ids), len(_COUNTED)), np.int64)
+        features = np.zeros((len(splits), ROWS, self.width), np.int64)
         stored = values.per_row(places)
         counts[:, ROWS] = _sums(places, None, len(ids))
         counts[:, VECTORS] = _sums(stored, None, len(ids))
         counts[:, SATURATED] = _sums(stored, saturated.by_row, len(ids))
         features[:, SATURATED] = saturated.by_feature
-        if values.missing is not None:
-            by_row, features[:, MISSING] = count_marks(
-                values.missing, saturated.groups, len(splits)
-            )
-            counts[:, MISSING] = _sums(stored, by_row, len(ids))
+
+        def count(kind: int, marks: Bools | None, rows: Counts | slice = slice(None)) -> None:
+            if marks is not None:
+                by_row, by_feature = count_marks(marks, saturated.groups[rows], len(splits))
+                counts[:, kind] += np.asarray(_sums(stored[rows], by_row, len(ids)), np.int64)
+                features[:, kind] += by_feature
+
+        count(MISSING, values.missing)
+        count(INFINITE, find_infinite(values.matrix))
+        if len(rescaled := codec.constraints.rescaled(values.matrix)):
+            # Every value of such a row saturates, and those out of bounds are counted already.
+            rows = as_float32(values.matrix[rescaled])
+            count(SATURATED, (saturated.low <= rows) & (rows <= saturated.high), rescaled)
+            counts[:, RESCALED] = _sums(stored[rescaled], None, len(ids))
         if values.absent is not None:
             absent = places[values.absent]
             counts[:, ABSENT] = np.bincount(absent, minlength=len(ids))
@@ -67,7 +81,7 @@ class ValueCounts:
 
     def include(self, ids: Counts, counts: Counts, features: dict[int, Counts]) -> None:
         strata, places = np.unique(np.concatenate([self.strata, ids]), return_inverse=True)
-        merged = np.zeros((len(strata), 5), np.int64)
+        merged = np.zeros((len(strata), len(_COUNTED)), np.int64)
         merged[places[: len(self.strata)]] = self.by_stratum
         merged[places[len(self.strata) :]] += counts
         self.strata, self.by_stratum = strata, merged

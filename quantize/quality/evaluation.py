@@ -122,7 +122,9 @@ def round_trip(codec: Codec, stats: FitStatistics, sample: EvalSample) -> Floats
         rows = np.where(finite, rows, as_float32(stats.ordered.centre))
     with one_blas_thread():
         packed = codec.encode_matrix(rows, frames, complete=True)
-        return codec.decode_matrix(packed) if frames is None else codec.decode_cells(packed, frames)
+        if frames is None:
+            return codec.constraints.apply(codec.decode_matrix(packed))
+        return codec.constraints.apply(codec.decode_cells(packed, frames))
 
 
 def mean_errors(sums: Array) -> Doubles:

@@ -84,11 +84,11 @@ class QualityMeter:
         codec = self.feature.codec
         counts, sample = self.measurements.counts, self.measurements.sample
         values = read_values(self.feature.group, batch, origin)
-        saturation = counts.counter(codec.bounds(), split, values)
+        saturation = counts.counter(codec, split, values)
         packed = pack_values(self.feature, values, origin, saturation)
         if batch.num_rows:
             strata = stratum_ids(split, source)
-            counts.add(strata, values, saturation)
+            counts.add(codec, strata, values, saturation)
             keys, strata = values.keys(row_keys), values.per_row(strata)
             limits = self._key_limits
             limits = None if limits is None else values.per_row(limits[split, source])

@@ -13,7 +13,17 @@ from packmix.schemas.stored.quality_report import Distribution, SourceLoss, Spli
 from ..feature import FittedGroup
 from ..summaries.drift import SHARES
 from ..summaries.sample import StratifiedSample
-from .counts import ABSENT, MISSING, ROWS, SATURATED, VECTORS, ValueCounts, split_and_source
+from .counts import (
+    ABSENT,
+    INFINITE,
+    MISSING,
+    RESCALED,
+    ROWS,
+    SATURATED,
+    VECTORS,
+    ValueCounts,
+    split_and_source,
+)
 from .evaluation import Evaluation, decibels, evaluate, mean_errors
 from .fidelity import effective_bits_by_source
 from .ranks import weighted_quantiles
@@ -75,7 +85,9 @@ class _Scorecard:
         vectors = int(totals[VECTORS] + totals[ABSENT])
         drift = noise = np.full(width, np.nan)
         if reused:
-            vanished = ~evaluation.measured & (self.feature_counts.sum(axis=0) == vectors)
+            vanished = ~evaluation.measured & (
+                self.feature_counts[:INFINITE].sum(axis=0) == vectors
+            )
             drift, noise = self.feature.drift_baseline.measure_drift(
                 evaluation.original, evaluation.weights, vectors, vanished
             )
@@ -116,6 +128,7 @@ class _Scorecard:
         return SplitQuality(
             rows=int(totals[ROWS]),
             sampled_rows=len(evaluation.original),
+            rescaled=int(totals[RESCALED]),
             drift=_rounded(drift[drifted[0]]),
             drift_noise=_rounded(noise[drifted[0]]),
             worst_feature=fidelity.worst(self.feature.group.label),
@@ -135,7 +148,7 @@ class _Scorecard:
         (squared, rank), variance = mean_errors(sums), evaluation.means()[0]
         values = (counts[:, VECTORS] + counts[:, ABSENT]) * self.feature.codec.width
         with np.errstate(invalid="ignore"):
-            shares = counts.T[[SATURATED, MISSING]] / values
+            shares = counts.T[[SATURATED, MISSING, INFINITE]] / values
         bits = effective_bits_by_source(
             evaluation.original, evaluation.decoded, owners, evaluation.features, len(counts)
         )
@@ -191,6 +204,7 @@ def _loss(
         "values": values,
         "saturated": int(counts[SATURATED]),
         "missing": int(counts[MISSING]),
+        "infinite": int(counts[INFINITE]),
         "db": round(db, 3) if math.isfinite(db) else None,
         "squared_error": _rounded(squared),
         "rank_error": _rounded(rank),

@@ -41,6 +41,7 @@ class ColumnwiseCodec(Codec):
     """`quantile` with a code length for each feature. One with no bits decodes as its `fill`."""
 
     scheme = "columnwise"
+    is_monotone = True
     # By feature.
     column_bits: Bytes
     fill: Floats

@@ -62,6 +62,8 @@ class FitStatistics:
     held_out: EvalSample | None = None
     # Whether `with_even_sources` drew the sample, which may then mix very different scales.
     has_even_sources: bool = False
+    # Whether every train row that is complete has unit length, or is all zeros.
+    has_unit_rows: bool = False
 
     @property
     def width(self) -> int:

@@ -27,6 +27,7 @@ class GlobalCodec(TableCodec):
     """Even steps from `low` to `high`. At 1 bit, the sign, which decodes to one or the other."""
 
     scheme = "global"
+    is_monotone = True
     low: float
     high: float
 

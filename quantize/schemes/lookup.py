@@ -54,4 +54,4 @@ def _decode_on_device(ops: DeviceOps, constants: Mapping[str, Any], packed: Any)
     values = ops.take(constants["levels"], codes + constants["first_level"])
     if "basis" not in constants:
         return values
-    return ops.matmul(values, constants["basis"]) + constants["offset"]
+    return ops.einsum("...i,ij->...j", values, constants["basis"]) + constants["offset"]

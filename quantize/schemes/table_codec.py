@@ -99,6 +99,8 @@ class TableCodec(Codec):
 class ValueCodec(TableCodec):
     """Each value's code depends on it alone, so that one pass can code, pack and count a row."""
 
+    is_monotone = True
+
     @property
     @abstractmethod
     def _coder(self) -> Coder: ...

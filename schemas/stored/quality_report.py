@@ -21,6 +21,8 @@ class Loss(Record):
     values: int
     saturated: int
     missing: int
+    # Those of the saturated values that are infinite in float32.
+    infinite: int = 0
     # 10 log10 of variance over squared error. Also None where either is 0.
     db: float | None
     # The mean over values. 0 means lossless.
@@ -96,6 +98,8 @@ class SplitQuality(Loss):
     rows: int
     # Rows, or frames, that were measured.
     sampled_rows: int
+    # Rows, or frames, that load with the unit length of the train rows, and had another.
+    rescaled: int = 0
     # The drift that sampling alone could give the worst feature.
     drift_noise: float | None = None
     worst_feature: WorstFeature | None = None

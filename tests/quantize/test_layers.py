@@ -11,7 +11,7 @@ LAYERS = [
     {"feature", "codec_file", "packing", "values", "groups"},
     {"schemes"},
     {"summaries"},
-    {"codec", "arguments", "array_checks", "blas", "blocks", "device", "precision"},
+    {"codec", "arguments", "array_checks", "blas", "blocks", "constraints", "device", "precision"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 MODULES = [path for path in modules_in("quantize") if path.as_posix() != "quantize/__init__.py"]

@@ -72,7 +72,7 @@ class TrellisCodec(Codec):
             size = carrier_bytes(self.row_bytes, self.block_frames)
             if packed.shape[-1:] == (size,):
                 decoded = self._decode_carriers(self.block, packed.reshape(-1, size))
-                return decoded.reshape(*packed.shape[:-1], self.width)
+                return self.constraints.apply(decoded).reshape(*packed.shape[:-1], self.width)
         return super().decode(packed)
 
     def decode_matrix(self, packed: Bytes) -> Floats:

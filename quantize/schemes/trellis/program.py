@@ -75,7 +75,7 @@ class _RowProgram:
         # Every row meets every basis: gathering its own would move far more memory.
         uses = ops.take_rows(table("uses"), basis)
         residuals = sum(
-            ops.matmul(whole * uses[..., at : at + 1], table(f"axes_{at}"))
+            ops.einsum("...i,ij->...j", whole * uses[..., at : at + 1], table(f"axes_{at}"))
             for at in range(self.bases)
         )
         return residuals * ops.take(table("factors"), field("gain")) + centres
