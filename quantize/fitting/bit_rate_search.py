@@ -14,6 +14,7 @@ from packmix.schemas.stored.metadata import RatePoint
 from ..codec import Codec, NoMissingCodeError
 from ..groups import FeatureGroup
 from ..quality.evaluation import RANK, SQUARED, Evaluation, decibels, evaluate_samples
+from ..quality.large_rows import SplitTails
 from ..quality.limits import limits_set
 from ..schemes.fit_statistics import FitStatistics
 from ..schemes.scheme import TooFewBitsError, scheme_named
@@ -46,7 +47,9 @@ class BitRateSearch:
         stats: FitStatistics,
         fit: Callable[[FitStatistics], FitResult],
         other_splits: Sequence[tuple[Floats, Floats]],
+        tails: SplitTails,
     ) -> None:
+        self._tails = tails
         self._group, self._fit, self._scheme = group, fit, scheme_named(group.scheme)
         self._train, self._held_out = hold_out(stats)
         self._is_fractional = self._scheme.fractional or group.importance is not None

@@ -48,7 +48,7 @@ def measure_rates(statistics: GroupStatistics, *, every_bit: bool) -> tuple[Rate
 
 def _search(statistics: GroupStatistics, stats: FitStatistics) -> BitRateSearch:
     fit = partial(_fit, statistics.group, stats)
-    return BitRateSearch(statistics.group, stats, fit, statistics.other_splits())
+    return BitRateSearch(statistics.group, stats, fit, statistics.other_splits(), statistics.tails)
 
 
 def _fit(group: FeatureGroup, whole: FitStatistics, stats: FitStatistics) -> FitResult:

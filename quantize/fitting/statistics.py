@@ -17,6 +17,7 @@ from ..blocks import block_starts, frames_in_block
 from ..constraints import of_other_length
 from ..groups import FeatureGroup
 from ..precision import lost_in_float32
+from ..quality.large_rows import SplitTails
 from ..schemes.fit_statistics import FitStatistics
 from ..schemes.scheme import scheme_named
 from ..summaries.ordered import OrderedSample
@@ -204,6 +205,8 @@ class GroupStatistics:
         self._source_rows = source_rows
         # By width, which the train rows may not have shown yet, and frames in a block.
         self._other_splits: dict[tuple[int, int], StratifiedSample] = {}
+        # Gathered only for a limit in decibels. Train is split -1.
+        self.tails = SplitTails()
         self.rows = 0
         # The type of the first column's values.
         self._value_type: pa.DataType | None = None
@@ -228,7 +231,9 @@ class GroupStatistics:
         has_sources = self._source_rows is not None and SOURCE in batch.schema.names
         sources = batch.column(SOURCE).to_numpy().astype(np.int64) if has_sources else None
         labels = None if (label := self.group.label_column) is None else batch.column(label)
-        self._started().add(values, values.keys(row_keys), sources, labels)
+        self._started().add(values, keys := values.keys(row_keys), sources, labels)
+        if self.group.quality.bound_decibels:
+            self.tails.add(values.matrix, np.full(len(keys), -1), keys)
 
     def add_other_splits(
         self, batch: pa.RecordBatch, splits: Counts, row_keys: Keys, origin: Origin
@@ -239,6 +244,8 @@ class GroupStatistics:
             return
         splits, keys, width = values.per_row(splits), values.keys(row_keys), math.prod(values.shape)
         self._sample_of_others(width, 1).offer(splits, keys, values.matrix)
+        if self.group.quality.bound_decibels:
+            self.tails.add(values.matrix, splits, keys)
         if (frames := _block_frames(self.group, width)) > 1 and values.frames is not None:
             starts = block_starts(values.frames, frames)
             blocks = values.matrix[starts[:, None] + np.arange(frames)].reshape(-1, frames * width)
@@ -266,6 +273,7 @@ class GroupStatistics:
         self._value_type = self._value_type or other._value_type
         self._empty_list_origin = self._empty_list_origin or other._empty_list_origin
         self._null_frames += other._null_frames
+        self.tails.merge(other.tails)
         for shape, sample in other._other_splits.items():
             self._sample_of_others(*shape).merge(sample)
         if other._accumulator is not None and other.group.shape is not None:

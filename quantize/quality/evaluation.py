@@ -1,23 +1,37 @@
 """What a codec loses of some rows. Selection, `bits: auto` and a build's report all use this."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from packmix.kernels.arrays import Array, Bools, Doubles, Floats, as_float32, slices, transposed
+from packmix.kernels.arrays import (
+    Array,
+    Bools,
+    Doubles,
+    Floats,
+    as_float32,
+    slices,
+    squared_lengths,
+    transposed,
+)
 
 from ..blas import one_blas_thread
 from ..codec import Codec
 from ..schemes.fit_statistics import EvalSample, FitStatistics
+from ..summaries.ordered import OrderedSample
 from .fidelity import FeatureFidelity
-from .ranks import rank_errors
+from .ranks import rank_errors, weighted_quantiles
 
 # What is summed over values: their number, squared errors and rank errors.
 COUNT, SQUARED, RANK = range(3)
+_MEDIAN_ROWS = 255
+# A row with this many times the median's squared distance has no say in where the centre lies.
+_FAR = 16
+_STEP_VALUES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -125,6 +139,53 @@ def round_trip(codec: Codec, stats: FitStatistics, sample: EvalSample) -> Floats
         if frames is None:
             return codec.constraints.apply(codec.decode_matrix(packed))
         return codec.constraints.apply(codec.decode_cells(packed, frames))
+
+
+def row_decibels(original: Floats, decoded: Floats, weights: Doubles | None = None) -> Doubles:
+    """Returns each row's squared distance from the rows' centre, over its squared error, in dB.
+
+    The centre is the mean of the rows that are not far out, so neither an offset nor a few huge
+    rows add to the signal. Values that are not finite are left out. A lossless row has infinity,
+    and one that lies on the centre has NaN. `weights` say how many rows each stands for.
+    """
+    if not len(original):
+        return np.empty(0)
+    weights = np.ones(len(original)) if weights is None else weights
+    mass = np.cumsum(weights)
+    few = mass.searchsorted((np.arange(_MEDIAN_ROWS) + 0.5) / _MEDIAN_ROWS * mass[-1])
+    median = OrderedSample.of(original[few]).centre
+    distances = _squared_distances(original, median)
+    is_near = distances <= _FAR * weighted_quantiles(distances, weights, np.array([0.5]))
+    centre = median + _moments(original, median, weights * is_near)[0]
+    signal, error = _squared_distances(original, centre), _squared_distances(original, decoded)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(signal > 0, 10 * np.log10(signal / error), np.nan)
+
+
+def _differences(rows: Floats, others: Array) -> Iterator[tuple[slice, Doubles, Bools]]:
+    """Yields a few rows of `rows - others` at a time, zeroed where they are not finite."""
+    for part in slices(len(rows), _STEP_VALUES // rows.shape[1]):
+        with np.errstate(invalid="ignore"):
+            apart = rows[part].astype(np.float64) - (others[part] if others.ndim > 1 else others)
+        finite = np.isfinite(apart)
+        apart[~finite] = 0
+        yield part, apart, finite
+
+
+def _squared_distances(rows: Floats, others: Array) -> Doubles:
+    distances = np.empty(len(rows))
+    for part, apart, _ in _differences(rows, others):
+        distances[part] = squared_lengths(apart)
+    return distances
+
+
+def _moments(rows: Floats, others: Array, weights: Doubles) -> Doubles:
+    """Returns each feature's weighted mean of `rows - others`, and of its square."""
+    sums = np.zeros((3, rows.shape[1]))
+    for part, apart, finite in _differences(rows, others):
+        # einsum, unlike BLAS, adds in one order whatever the thread count.
+        sums += [np.einsum("rf,r->f", each, weights[part]) for each in (finite, apart, apart**2)]
+    return np.asarray(sums[1:] / np.maximum(sums[0], 1e-300))
 
 
 def mean_errors(sums: Array) -> Doubles:

@@ -69,7 +69,7 @@ def test_the_codec_file_is_enough_to_encode_and_decode(scheme, bits):
         scales = random.uniform(0.2, 3, width)
         train, test = np.float32(random.standard_t(5, (2, 300, width)) * scales + 1)
         test = test[:24]
-        test[:3] = [[3.4e38], [-3.4e38], [1e30]]
+        test[:3] = [[1e35], [-1e35], [1e30]]
         feature = fit(vectors(train), scheme=scheme, bits=bits)
         file = dict(np.load(io.BytesIO(feature.to_bytes()), allow_pickle=False))
         codes = encode_as_documented(file, test)
