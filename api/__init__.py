@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         QualityError,
         StorageError,
     )
+    from .transforms.writer.writer import Writer
 
 __all__ = [
     "BuildResult",
@@ -37,6 +38,7 @@ __all__ = [
     "QualityError",
     "SpecAugment",
     "StorageError",
+    "Writer",
     "build",
     "open",
     "plan",
@@ -51,6 +53,7 @@ _MODULES = {
     "pipelines.draft": ("Draft",),
     "planning.plan": ("Plan",),
     "schemas.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "transforms.writer.writer": ("Writer",),
 }
 
 # An install may have only what reading a dataset needs.

@@ -20,6 +20,7 @@ from packmix.storage.builds.publish import (
     current_metadata,
     is_intact,
 )
+from packmix.storage.builds.writers import refuse_written
 from packmix.storage.filesystems.location import Location
 
 from .planned_build import plan_build
@@ -91,6 +92,7 @@ def build(
     loaded = read_job(job, overrides)
     output = Location(loaded.output)
     earlier = builds_so_far(output)
+    refuse_written(output)
     resolved, current = resolve_job(loaded, holds_pool=True), current_metadata(output)
     if refit and (loaded.codecs_from or resolved.input_pool):
         source = "`codecs_from`" if loaded.codecs_from else "its input pool"

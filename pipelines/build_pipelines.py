@@ -21,12 +21,12 @@ from packmix.storage.builds.layout import WORK_FOLDER
 from packmix.storage.builds.publish import PendingBuild
 from packmix.storage.filesystems.location import Location
 from packmix.storage.parallel import REMOTE_THREADS, parallel_map
+from packmix.transforms.describe import transform_fn_folder
 from packmix.transforms.distribute import DistributeWork
 from packmix.transforms.fit import FitCodecs, MeasureRates
 from packmix.transforms.manifest import check_draft
 from packmix.transforms.read import ReadBatches
 
-from .describe import transform_fn_folder
 from .planned_build import PlannedBuild
 from .preprocessing import Preprocessing
 from .progress import Progress

@@ -10,9 +10,9 @@ from packmix.schemas.notices import log_notices
 from packmix.schemas.stored.metadata import Metadata
 from packmix.schemas.units import format_bytes
 from packmix.storage.builds.publish import PendingBuild, begin_build
+from packmix.storage.builds.writers import refuse_written
 from packmix.storage.filesystems.location import Location
-
-from .describe import describe_build
+from packmix.transforms.describe import describe_build
 
 
 class Draft:
@@ -49,6 +49,7 @@ class Draft:
         self._open: PendingBuild | None = None
 
     def __enter__(self) -> Self:
+        refuse_written(Location(self.plan.job.output))
         begun = begin_build(Location(self.plan.job.output), self.plan.predecessors)
         self._open = self._cleanup.enter_context(begun)
         self.plan.workers.staging_folder = Location(self.folder)

@@ -1,14 +1,14 @@
 """From a resolved job to its plan. Nothing here imports Beam."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from packmix.mixing.weights import Key
 from packmix.planning.classify import Classifier, make_classifier
 from packmix.planning.columns import Columns, choose_columns, named_columns
 from packmix.planning.filter_values import FilterProbe
 from packmix.planning.held_out_columns import HeldOutColumnProbe
 from packmix.planning.held_out_files import held_out_file_notices
+from packmix.planning.mixture import read_summaries
 from packmix.planning.named_splits import SplitNames, with_named_splits
 from packmix.planning.overlaps import OverlapProbe
 from packmix.planning.plan import Plan, make_plan
@@ -19,6 +19,7 @@ from packmix.planning.stored_codecs import Codecs, read_codecs
 from packmix.quantize.groups import FeatureGroup
 from packmix.schemas.errors import JobError
 from packmix.schemas.job.spec import Job
+from packmix.schemas.reserved import POSITION
 from packmix.schemas.stored.metadata import Metadata
 from packmix.sources.scan import Scan, ScanTables, scan_input
 from packmix.storage.filesystems.location import Location
@@ -62,7 +63,7 @@ def plan_build(
     reused = _reused_codecs(resolved)
     scan = scan_input(resolved.listing, scanner, named_columns(job, reused))
     names = SplitNames(job, resolved.listing, scan)
-    scan = with_named_splits(job, names, scan)
+    scan = with_named_splits(job, names, scan).exploded(job.explode)
     classifier = make_classifier(job, scan)
     scan.check_columns(classifier.all_columns())
     preprocessing = None
@@ -94,7 +95,7 @@ def plan_build(
     if preprocessing:
         notices += preprocessing.precision_notices(scan.reader, scanned_now(row_counts.fragments))
     row_counts = replace(row_counts, notices=notices)
-    summaries = _read_summaries(resolved, classifier.by, row_counts.known_keys)
+    summaries = read_summaries(resolved.summaries, classifier.by, row_counts.known_keys)
 
     def plan_for(columns: Columns) -> Plan:
         return make_plan(job, scan, classifier, row_counts, columns, read_columns, summaries)
@@ -107,23 +108,9 @@ def plan_build(
 def _plan_draw(resolved: ResolvedJob, pool: Metadata) -> PlannedBuild:
     keys = [source.key for source in pool.sources]
     by = resolved.job.mixing.by or pool.mix.by
-    summaries = _read_summaries(resolved, by, [key[: len(by)] for key in keys])
+    summaries = read_summaries(resolved.summaries, by, [key[: len(by)] for key in keys])
     plan, codecs = plan_draw(resolved.job, pool, summaries)
     return PlannedBuild(plan, None, codecs, pool)
-
-
-def _read_summaries(
-    resolved: ResolvedJob, by: Sequence[str], keys: Iterable[Key]
-) -> dict[str, dict[Key, float]]:
-    if not (resolved.summaries and by):
-        return {}
-    from packmix.sources.size_table import read_summary
-
-    known = [key for key in keys if len(key) == len(by)]
-    return {
-        path: read_summary(Location(file.uri), by, known)
-        for path, file in resolved.summaries.items()
-    }
 
 
 def _reused_codecs(resolved: ResolvedJob) -> Codecs | None:
@@ -137,7 +124,7 @@ def _reused_codecs(resolved: ResolvedJob) -> Codecs | None:
 
 def _kept_columns(job: Job, scan: Scan, classifier: Classifier) -> Sequence[str]:
     """The input columns that a preprocessing function need not return for them to be stored."""
-    named = {*(job.columns or ()), job.key, classifier.split_column, *classifier.by}
+    named = {*(job.columns or ()), job.key, classifier.split_column, *classifier.by, POSITION}
     named.update(name for spec in job.pack for name in spec.columns)
     named.update(name for fragment in scan.fragments for name in fragment.constants)
     named.update(name for name, _ in scan.reader.paths)

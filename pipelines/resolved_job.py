@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
 
 from packmix.planning.classify import train_conditions
 from packmix.planning.pool.drawn import find_pool
+from packmix.planning.recorded import library_versions
 from packmix.schemas.errors import DatasetError, JobError
 from packmix.schemas.job.spec import Job
 from packmix.schemas.notices import check_harm
@@ -21,11 +21,6 @@ from packmix.storage.filesystems.location import FileEntry, Location, wait_until
 from .preprocessing import preprocessing_digest
 
 _VAST_INPUT_BYTES = 1 << 40
-
-
-def library_versions() -> dict[str, str]:
-    """The libraries that decide a build's bytes."""
-    return {name: version(name) for name in ("packmix", "numpy", "pyarrow")}
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from packmix.schemas.errors import InputError, JobError, QualityError
 from packmix.schemas.notices import check_harm
 from packmix.schemas.stored.metadata import Metadata
 from packmix.storage.builds.fits import drop_fit
+from packmix.transforms.describe import describe_build
 
 from .build_pipelines import BuildPipelines
-from .describe import describe_build
 from .resolved_job import ResolvedJob
 from .writers.base import BuildWriter
 from .writers.draw import DrawWriter

@@ -16,7 +16,7 @@ from packmix.schemas.arrow_types import nested_fields
 from packmix.schemas.errors import InputError, JobError, suggest
 from packmix.schemas.job.spec import Condition, Job, SplitSpec
 from packmix.schemas.limits import MAX_SOURCES, MAX_SPLITS
-from packmix.schemas.reserved import NAMED_SPLIT, SPLIT_COLUMN, TABLE, UNASSIGNED
+from packmix.schemas.reserved import NAMED_SPLIT, POSITION, SPLIT_COLUMN, TABLE, UNASSIGNED
 from packmix.sources.filters import Mask, passes, passes_all
 from packmix.sources.fragments import Constants
 from packmix.sources.scalars import as_flags, as_text, computable
@@ -268,7 +268,24 @@ def make_classifier(job: Job, scan: Scan) -> Classifier:
     for where, condition in conditions + [("mix.filter", c) for c in mix.filter]:
         passes(condition, pa.nulls(1, _scalar_type(schema, condition.column, where)))
     _check_allow_missing(job, scan)
+    if job.explode:
+        _check_exploded(job, classifier)
     return classifier
+
+
+def _check_exploded(job: Job, classifier: Classifier) -> None:
+    for name in (classifier.split_column, classifier.hash_column, *classifier.masks):
+        if name in (*job.explode, POSITION):
+            raise JobError(
+                f"column {name!r} decides the split, and differs among the items that `explode` "
+                "makes of one row, so a row would lie on both sides; split by a column that has "
+                "one value a row, such as its id"
+            )
+    if job.key and job.key not in job.explode:
+        raise JobError(
+            f"`explode` repeats `key` column {job.key!r} for each item, and keys must be unique; "
+            "remove `key`, or name a column in `explode` that has an id for each item"
+        )
 
 
 def _check_allow_missing(job: Job, scan: Scan) -> None:

@@ -20,7 +20,7 @@ from packmix.quantize.groups import (
 from packmix.schemas.arrow_types import as_tensor, decoded, is_padded, is_text_or_bytes, rewrite
 from packmix.schemas.errors import InputError, JobError, some, suggest
 from packmix.schemas.job.spec import Job, PackSpec, QualityLimits
-from packmix.schemas.reserved import LENGTH_SUFFIX, MASK, RESERVED_PREFIX, SOURCE
+from packmix.schemas.reserved import LENGTH_SUFFIX, MASK, POSITION, RESERVED_PREFIX, SOURCE
 from packmix.schemas.stored.metadata import Notice
 from packmix.sources.columns.fields import NamedColumns
 from packmix.sources.fragments import Fragment
@@ -114,6 +114,8 @@ def choose_columns(
     if job.key is not None:
         _check_key(job.key, schema)
         wanted.add(job.key)
+    if job.explode and POSITION not in packed:
+        wanted.add(POSITION)
     carried = tuple(name for name in schema.names if name in wanted)
     if not carried and not groups:
         raise JobError("the job stores no column; list some in `columns`, or `pack` some")
@@ -223,10 +225,17 @@ class SizeModel:
     read: npt.NDArray[np.float64]
     stored: npt.NDArray[np.float64]
     stored_per_row: float
+    # Whether each column is divided among the rows that `explode` makes, or repeats in each.
+    is_exploded: npt.NDArray[np.bool_]
 
     @classmethod
     def of(
-        cls, columns: Columns, input_schema: pa.Schema, read: Sequence[str], shard_format: str
+        cls,
+        columns: Columns,
+        input_schema: pa.Schema,
+        read: Sequence[str],
+        shard_format: str,
+        exploded: Sequence[str],
     ) -> "SizeModel":
         position = {name: at for at, name in enumerate(input_schema.names)}
         shrink = dict.fromkeys(columns.carried, 1.0)
@@ -237,8 +246,8 @@ class SizeModel:
                 shrink[name] = shrink.get(name, 0) + packed
         model = np.zeros((2, len(position)))
         model[0, [position[name] for name in read]] = 1
-        # Every row stores its source as an int32.
-        per_row = 4.0
+        # Every row stores its source as an int32, and so any position.
+        per_row = 4.0 + 4 * bool(exploded)
         if shard_format == "tfrecord":
             from packmix.storage.shards.tfrecord import row_overhead_bytes
 
@@ -248,10 +257,12 @@ class SizeModel:
                 model[1, position[name]] = ratio
             else:
                 per_row += ratio * _row_bytes(columns.schema.field(name).type)
-        return cls(model[0], model[1], per_row)
+        return cls(model[0], model[1], per_row, np.array([name in exploded for name in position]))
 
-    def row_bytes(self, fragments: Sequence[Fragment]) -> tuple[list[float], list[float]]:
-        """Returns the bytes read, and the bytes stored, for a row of each fragment."""
+    def row_bytes(
+        self, fragments: Sequence[Fragment], counted: Sequence[int]
+    ) -> tuple[list[float], list[float]]:
+        """Returns the bytes read, and the bytes stored, for a `counted` row of each fragment."""
         read: list[float] = []
         stored: list[float] = []
         step = max(1, _SIZES_PER_STEP // len(self.read))
@@ -259,6 +270,9 @@ class SizeModel:
             some = fragments[start : start + step]
             sizes = np.array([fragment.column_bytes for fragment in some])
             rows = np.array([fragment.span_rows for fragment in some])
+            if self.is_exploded.any():
+                items = np.maximum(counted[start : start + step], 1) / [p.rows for p in some]
+                sizes = np.where(self.is_exploded, sizes / items[:, None], sizes)
             # Not a matrix product, whose rounding would depend on the CPU and move shard cuts.
             read += ((sizes * self.read).sum(axis=1) / rows).tolist()
             stored += ((sizes * self.stored).sum(axis=1) / rows + self.stored_per_row).tolist()

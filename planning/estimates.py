@@ -31,7 +31,7 @@ _MOST_SPLITS = 4
 
 
 def with_measured_sizes(plan: Plan) -> Plan:
-    if plan.task_reader is None or plan.job.shards.format != "parquet":
+    if plan.task_reader is None or plan.job.shards.format != "parquet" or plan.job.explode:
         return plan
     reader, ratios = plan.task_reader.reader, {}
     largest = sorted(enumerate(plan.splits), key=lambda each: -each[1].estimated_bytes)

@@ -1,7 +1,7 @@
 """Turns the job's `mix` and the sources' sizes into quotas, and reports whatever is left out."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from packmix.mixing.quotas import Apportionment
@@ -12,6 +12,7 @@ from packmix.schemas.job.spec import MixSpec
 from packmix.schemas.limits import MAX_ROWS
 from packmix.schemas.stored.metadata import MixInfo, Notice, SourceInfo, StageInfo
 from packmix.schemas.units import count_of, format_bytes
+from packmix.storage.filesystems.location import Location
 
 _ORDER = "hashed"
 # A mix that repeats rows beyond both of these must be asked for.
@@ -80,6 +81,18 @@ def plan_mixture(
     chosen = [source for source in sources if source.key not in undrawn]
     notices = _harm(sources, undrawn) + _notices(chosen, excluded, unused, capped, info, is_pool)
     return Mixture(sources, set() if is_pool else excluded, info, notices)
+
+
+def read_summaries(
+    paths: Collection[str], by: Sequence[str], keys: Iterable[Key]
+) -> dict[str, dict[Key, float]]:
+    """Returns the sizes in each summary table, given the sources that the input has."""
+    if not (paths and by):
+        return {}
+    from packmix.sources.size_table import read_summary
+
+    known = [key for key in keys if len(key) == len(by)]
+    return {path: read_summary(Location(path), by, known) for path in paths}
 
 
 def with_all_sources(info: MixInfo, sources: Sequence[SourceInfo]) -> MixInfo:

@@ -133,9 +133,9 @@ def make_plan(
     read_columns: Sequence[str],
     summaries: Mapping[str, Mapping[Key, float]],
 ) -> Plan:
-    model = SizeModel.of(columns, scan.schema, read_columns, job.shards.format)
+    model = SizeModel.of(columns, scan.schema, read_columns, job.shards.format, job.explode)
     fragments = row_counts.fragments
-    read_row_bytes, row_bytes = model.row_bytes(fragments)
+    read_row_bytes, row_bytes = model.row_bytes(fragments, row_counts.rows)
     stratum_counts = _count_strata(job, row_counts, classifier)
     source_sizes, train = _source_sizes(row_counts, classifier, row_bytes, summaries)
     mixture = plan_mixture(job.mixing, source_sizes, train)
@@ -164,9 +164,7 @@ def make_plan(
         written = zip(rows_written[0].tolist(), train.values(), strict=False)
         total = math.fsum(rows * size for rows, size in written)
         sizes[0] = SplitSize(np.array([0, rows_written[0].sum()]), np.array([0, total]))
-    read_bytes = [
-        size * fragment.rows for size, fragment in zip(read_row_bytes, fragments, strict=True)
-    ]
+    read_bytes = [size * rows for size, rows in zip(read_row_bytes, row_counts.rows, strict=True)]
     info = with_all_sources(mixture.info, sources)
     if job.is_pool:
         segments = cut_segments(row_counts, read_bytes, job.seed, scan.logged_files)

@@ -1,7 +1,8 @@
-"""The job as a build's metadata keeps it."""
+"""The job and the libraries, as a build's metadata keeps them."""
 
 import os
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
 from packmix.schemas.job.paths import absolute_path, is_uri
@@ -9,6 +10,11 @@ from packmix.schemas.job.spec import Job, PackSpec, QualityLimits
 
 _PATH_KEYS = {"path", "ark_root", "summary", "codecs_from", "transform_fn", "preprocessing_fn"}
 _NOT_OF_BITS = {"max_missing", "max_drift"}
+
+
+def library_versions() -> dict[str, str]:
+    """The libraries that decide a build's bytes."""
+    return {name: version(name) for name in ("packmix", "numpy", "pyarrow")}
 
 
 def recorded_job(job: Job) -> dict[str, Any]:
@@ -55,4 +61,5 @@ def packs_alike(job: Job, recorded: dict[str, Any]) -> bool:
         ]
 
     earlier = wishes(recorded.get("pack", ()), recorded.get("quality", {}))
-    return wishes(job.pack, job.quality) == earlier
+    explodes_alike = {*job.explode} == {*recorded.get("explode", ())}
+    return explodes_alike and wishes(job.pack, job.quality) == earlier

@@ -17,6 +17,7 @@ from packmix.mixing.weights import Key
 from packmix.schemas.errors import InputError
 from packmix.schemas.job.spec import Job
 from packmix.schemas.limits import MAX_SOURCES, MAX_SPLITS
+from packmix.schemas.reserved import POSITION
 from packmix.schemas.stored.metadata import Notice
 from packmix.schemas.units import count_of
 from packmix.sources.conform import FragmentReader
@@ -104,20 +105,21 @@ class FragmentCounter:
     splits: set[str] = field(default_factory=set, compare=False)
 
     def __call__(self, fragment: Fragment) -> list[StratumCount]:
-        return self._count(fragment, self._steps(fragment, _STEP_ROWS))
+        return self.count(self._steps(fragment, _STEP_ROWS), fragment.constants, fragment.file.uri)
 
     def from_constants(self, fragment: Fragment) -> list[StratumCount]:
         """Counts one of the fragment's rows, or returns nothing if only its columns can tell."""
         constants = fragment.constants
-        names = self._columns(constants)
+        names = self.columns(constants)
         if any(name not in constants for name in names):
             return []
         # With no deciding column at all, the batch still needs its one row.
         row = {"": pa.nulls(1)} | {name: pa.array([constants[name]], pa.string()) for name in names}
-        return self._count(fragment, [pa.record_batch(row)])
+        return self.count([pa.record_batch(row)], constants, fragment.file.uri)
 
-    def _count(self, fragment: Fragment, batches: Iterable[pa.RecordBatch]) -> list[StratumCount]:
-        constants, origin = fragment.constants, fragment.file.uri
+    def count(
+        self, batches: Iterable[pa.RecordBatch], constants: Constants, origin: str
+    ) -> list[StratumCount]:
         train, summed = self.classifier.train, self.classifier.summed
         rows: Counter[Stratum] = Counter()
         sums: dict[Stratum, npt.NDArray[np.float64]] = defaultdict(lambda: np.zeros(len(summed)))
@@ -171,12 +173,14 @@ class FragmentCounter:
                 if (expected <= [MAX_SOURCES, MAX_SPLITS]).all():
                     return
 
-    def _columns(self, constants: Constants) -> list[str]:
+    def columns(self, constants: Constants) -> list[str]:
         probed = [name for probe in self.probes for name in probe.columns(constants)]
+        # Only the lists' lengths tell how many rows `explode` makes.
+        probed += [POSITION] * bool(self.reader.exploded)
         return list(dict.fromkeys([*self.classifier.columns(constants), *probed]))
 
     def _steps(self, fragment: Fragment, rows: int) -> Iterator[pa.RecordBatch]:
-        for batch in self.reader.read(fragment, self._columns(fragment.constants)):
+        for batch in self.reader.read(fragment, self.columns(fragment.constants)):
             yield from (batch.slice(at, rows) for at in range(0, batch.num_rows, rows))
 
     def _sizes(
@@ -224,6 +228,11 @@ class RowCounts:
     limited: bool
     notices: list[Notice]
     findings: Sequence[tuple[Fragment, Finding]] = ()
+
+    @property
+    def rows(self) -> list[int]:
+        """Each fragment's rows, after `explode` and before the filters."""
+        return [sum(count.rows for count in counts) for counts in self.counts]
 
     def found_by(self, probe: Probe) -> list[tuple[Fragment, Finding]]:
         return [each for each in self.findings if each[1].probe == type(probe).__name__]

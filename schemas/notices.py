@@ -81,7 +81,7 @@ _log = logging.getLogger("packmix")
 
 def check_harm(notices: Iterable[Notice], accept: Accept) -> None:
     """Raises for the harm that `accept` does not cover. Bad input outranks bad quality."""
-    harms = [n for n in notices if n.kind not in INFORMATION and not _is_accepted(n, accept)]
+    harms = [n for n in notices if n.kind not in INFORMATION and not is_accepted(n, accept)]
     if not harms:
         return
     error = InputError if InputError in [HARM[harm.kind] for harm in harms] else QualityError
@@ -111,7 +111,7 @@ def log_notices(notices: Iterable[Notice]) -> None:
         _log.log(logging.WARNING if notice.kind in HARM else logging.INFO, "%s", notice.message)
 
 
-def _is_accepted(notice: Notice, accept: Accept) -> bool:
+def is_accepted(notice: Notice, accept: Accept) -> bool:
     if notice.kind in accept:
         return True
     allowed = {n for each in accept if not isinstance(each, str) for n in each.get(notice.kind, ())}

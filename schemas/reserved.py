@@ -14,6 +14,8 @@ TIME = RESERVED_PREFIX + "time"
 
 # The column that named input tables add.
 TABLE = "source"
+# int32: the column that `explode` adds, with each item's place in its row.
+POSITION = "_position"
 # The column that gives the splits, unless the job names another.
 SPLIT_COLUMN = "split"
 # The split of the rows that are in none of a table's masks, such as a graph's unlabelled nodes.
@@ -24,6 +26,9 @@ NAMED_SPLIT = RESERVED_PREFIX + "named_split"
 # A field with this metadata is struct<data: list<T>, shape: list<int32>>: one row-major array of
 # any shape in each row. Arrays of one shape use Arrow's fixed-shape tensor type.
 VARIABLE_TENSOR = {b"packmix.kind": b"variable_tensor"}
+
+# Arrow has no bfloat16. A field with this metadata holds such values as float32, which is exact.
+BFLOAT16 = {b"packmix.dtype": b"bfloat16"}
 
 # Loaders add these to batches.
 MASK = "_mask"

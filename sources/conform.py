@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from packmix.schemas.arrow_types import FieldPath, decoded
 from packmix.schemas.errors import InputError
+from packmix.schemas.reserved import POSITION
 
 from .columns.recast import recast
+from .explode import explode, exploded_schema
 from .fragments import Fragment, batch_bytes, cannot_convert
 
 # Adding a column copies the batch's list of columns, so past this many a new batch is cheaper.
@@ -26,16 +28,30 @@ class FragmentReader:
     serialized_schema: bytes
     # The columns that are fields of structs.
     paths: tuple[tuple[str, FieldPath], ...] = ()
+    # The columns to explode. The first is always read, so that every pass finds the same rows.
+    exploded: tuple[str, ...] = ()
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.ipc.read_schema(pa.py_buffer(self.serialized_schema))
+        stored = pa.ipc.read_schema(pa.py_buffer(self.serialized_schema))
+        return exploded_schema(stored, self.exploded)
 
     def read(self, fragment: Fragment, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Yields exactly `fragment.rows` rows of `columns`, constants included, in bounded batches.
+        """Yields the fragment's rows of `columns`, constants included, in bounded batches.
 
         Types are those of the scan's schema, as `arrow_types.decoded` gives them.
         """
+        if not self.exploded:
+            yield from self._read_stored(fragment, columns)
+            return
+        lists = [self.exploded[0], *(name for name in self.exploded[1:] if name in columns)]
+        stored = [name for name in dict.fromkeys([*columns, *lists]) if name != POSITION]
+        for batch in self._read_stored(fragment, stored):
+            size = batch_bytes(batch.num_columns)
+            for items, _ in explode(batch, lists, size, lambda _: f"a row of {fragment.file.uri}"):
+                yield items.select(list(columns))
+
+    def _read_stored(self, fragment: Fragment, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         selection = _select(self.serialized_schema, tuple(columns), self.paths)
         wanted = {n: field for n, field in selection.stored.items() if n not in fragment.constants}
         size = int(fragment.column_bytes[selection.positions].sum())

@@ -1,5 +1,6 @@
 """Scans the listed tables, each in its own format, and joins them under one schema."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,14 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from packmix.schemas.arrow_types import FieldPath, children, is_list, nested_fields, value_bytes
+from packmix.schemas.arrow_types import (
+    FieldPath,
+    as_tensor,
+    children,
+    is_list,
+    nested_fields,
+    value_bytes,
+)
 from packmix.schemas.errors import InputError, some
 from packmix.schemas.reserved import TABLE
 from packmix.schemas.stored.metadata import Notice, TableVersion
@@ -21,10 +29,13 @@ from .columns.pandas_index import index_columns, wanted_ranges, without_other_ra
 from .columns.tensors import shape_tensors
 from .columns.warehouses import decimal_notices, with_integers, without_wrappers
 from .conform import FragmentReader
+from .explode import exploded_schema
 from .formats import FileScan, Listing, TableScan
 from .fragments import Constants, Fragment
 from .listing.tables import TableListing
 from .unify import SchemaGroup, unify
+
+_GUESSED_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -65,15 +76,34 @@ class Scan:
     def with_constant(self, name: str, values: Sequence[str]) -> "Scan":
         """Adds a hidden column, which has one of `values` throughout each fragment."""
         schema = self.schema.append(pa.field(name, pa.string()))
-        sizes = {id(fragment.column_bytes): fragment.column_bytes for fragment in self.fragments}
-        longer = {key: np.append(each, 0) for key, each in sizes.items()}
         fragments = [
-            replace(p, constants={**p.constants, name: v}, column_bytes=longer[id(p.column_bytes)])
-            for p, v in zip(self.fragments, values, strict=True)
+            replace(fragment, constants={**fragment.constants, name: value})
+            for fragment, value in zip(self._with_another_column(), values, strict=True)
         ]
         reader = replace(self.reader, serialized_schema=schema.serialize().to_pybytes())
         hidden = self.hidden | {name}
         return replace(self, schema=schema, fragments=fragments, reader=reader, hidden=hidden)
+
+    def exploded(self, names: Sequence[str]) -> "Scan":
+        """Has a row for each item of these columns. Fragments still count the rows of files."""
+        if not names:
+            return self
+        schema = exploded_schema(self.schema, names)
+        self.check_columns(names)
+
+        def size(name: str) -> float:
+            """Goes by type, since a pool's bytes must not depend on its other files."""
+            tensor = as_tensor(schema.field(name).type)
+            values = math.prod(axis or _GUESSED_LENGTH for axis in tensor.shape)
+            return values * (value_bytes(tensor.leaf) or _GUESSED_LENGTH)
+
+        reader = replace(self.reader, exploded=tuple(sorted(names, key=size)))
+        return replace(self, schema=schema, fragments=self._with_another_column(), reader=reader)
+
+    def _with_another_column(self) -> list[Fragment]:
+        sizes = {id(fragment.column_bytes): fragment.column_bytes for fragment in self.fragments}
+        longer = {key: np.append(each, 0) for key, each in sizes.items()}
+        return [replace(p, column_bytes=longer[id(p.column_bytes)]) for p in self.fragments]
 
     def check_columns(self, names: Iterable[str]) -> None:
         """Raises InputError if one of these columns cannot be read. Unknown names are ignored."""

@@ -7,6 +7,7 @@ import apache_beam as beam
 import pyarrow as pa
 
 from packmix.schemas.errors import JobError
+from packmix.storage.shards.ipc import deserialize, serialize
 
 
 class _AnyBatch(type):
@@ -54,17 +55,6 @@ def _batches_of(element: Any, transform: str) -> Iterable[Any]:
         f"{transform} takes pyarrow record batches or tables, and got a {type(element).__name__}; "
         "read with ReadBatches, or with Beam's ReadFromParquetBatched"
     )
-
-
-def serialize(batch: pa.RecordBatch) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()
-
-
-def deserialize(data: bytes | pa.Buffer) -> pa.RecordBatch:
-    return pa.ipc.open_stream(data).read_next_batch()
 
 
 class _BatchCoder(beam.coders.Coder):

@@ -1,23 +1,18 @@
 """Checks that a column can serve as the job's `key`."""
 
-import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from apache_beam.transforms.window import GlobalWindows
 
-from packmix.mixing.hashing import hash_values
 from packmix.planning.provenance import row_keys
 from packmix.planning.workers import WorkerMonitor
-from packmix.schemas.arrow_types import storage
-from packmix.schemas.errors import InputError, JobError
+from packmix.schemas.errors import JobError
 from packmix.schemas.reserved import ROW
 
-from .elements import deserialize, serialize
+from .key_buckets import blocks_of, check_distinct
 from .packing import refuse_null_keys
 
 # Flink holds a bucket as one record: its keys, and a header of about 300 bytes for each block.
@@ -83,48 +78,9 @@ class _ToBuckets(beam.DoFn):
     def _flush(self) -> Iterator[tuple[int, bytes]]:
         keys = pa.concat_batches(self._waiting)
         self._waiting, self._bytes = [], 0
-        return self._monitor.steps(_blocks_of(keys, self._buckets))
-
-
-def _blocks_of(keys: pa.RecordBatch, buckets: int) -> Iterator[tuple[int, bytes]]:
-    if buckets == 1:
-        yield 0, bytes(serialize(keys))
-        return
-    # NumPy sorts 16-bit keys by radix, several times faster.
-    bucket = (hash_values(keys.column(0)) % buckets).astype(np.min_scalar_type(buckets))
-    order = np.argsort(bucket, kind="stable")
-    found, starts = np.unique(bucket[order], return_index=True)
-    for number, rows in zip(found.tolist(), np.split(order, starts[1:]), strict=True):
-        block = bytes(serialize(keys.take(rows)))
-        # A key that most rows share would overfill its bucket before that was checked.
-        if len(rows) > 2 * keys.num_rows / buckets + 64:
-            _check_distinct([block], keys.schema.names[0], "at least ")
-        yield number, block
+        return self._monitor.steps(blocks_of(keys, self._buckets))
 
 
 def _check_bucket(group: tuple[int, Iterable[bytes]], column: str, monitor: WorkerMonitor) -> None:
     with monitor.step():
-        _check_distinct(group[1], column)
-
-
-def _check_distinct(blocks: Iterable[bytes], column: str, hedge: str = "") -> None:
-    rows = pa.Table.from_batches(map(deserialize, blocks))
-    kind = rows.schema.field(0).type
-    # Arrow cannot count the values of an extension type.
-    rows = rows.set_column(0, column, rows.column(0).cast(storage(kind)))
-    repeated = _repeated(rows.column(0))
-    if len(repeated) and ROW in rows.column_names:
-        distinct = rows.group_by(rows.column_names, use_threads=False).aggregate([])
-        repeated = _repeated(distinct.column(column))
-    if len(repeated):
-        value, count = repeated[0].as_py().values()
-        value = str(uuid.UUID(bytes=value)) if kind == pa.uuid() else value
-        raise InputError(
-            f"`key` column {column!r} holds {value!r} in {hedge}{count:,} rows, and keys must be "
-            "unique across all splits; remove the duplicates, or remove `key`"
-        )
-
-
-def _repeated(keys: pa.ChunkedArray) -> pa.StructArray:
-    counts = keys.value_counts()
-    return counts.filter(pc.greater(counts.field("counts"), 1))
+        check_distinct(group[1], column)

@@ -14,9 +14,10 @@ from packmix.planning.plan import Plan
 from packmix.planning.workers import WorkerMonitor
 from packmix.schemas.errors import JobError
 from packmix.storage.filesystems.failures import attempt
+from packmix.storage.shards.ipc import deserialize, serialize
 
 from .artifacts import StagedArtifact, stage_artifact
-from .elements import BatchHint, as_batches, deserialize, serialize
+from .elements import BatchHint, as_batches
 from .keys import CheckKeys
 from .memory import release_spare_memory
 

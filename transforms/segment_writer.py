@@ -22,9 +22,9 @@ from packmix.planning.stored_codecs import Codecs
 from packmix.quantize.quality.segments import encode_samples, segment_meter, tally_record
 from packmix.schemas.reserved import ROW, SOURCE, SPLIT
 from packmix.schemas.stored.column_facts import ColumnFacts, merge_facts, observe_columns
-from packmix.schemas.stored.metadata import ShardInfo
+from packmix.schemas.stored.metadata import ShardInfo, codec_fingerprints
 from packmix.schemas.stored.record import FileInfo
-from packmix.schemas.stored.segment import SegmentRecord
+from packmix.schemas.stored.segment import SegmentRecord, WrittenRows
 from packmix.storage.builds.segments import write_record, write_segment_file
 from packmix.storage.filesystems.backend import Bytes
 from packmix.storage.filesystems.location import Location
@@ -54,6 +54,7 @@ class SegmentWriter:
     A batch's reserved columns number each row's split and source, and its place in its split.
 
     Args:
+        splits: Their names, by number. The caller may add to the list as it meets more.
         seed: Decides the shuffle, and which rows are kept to measure quality.
         file_rows: The most rows in one file. With 0, rows are only measured.
         input_bytes: About how much will be added, which sizes the sample of unpacked rows.
@@ -77,9 +78,11 @@ class SegmentWriter:
         self.meters = {
             n: segment_meter(c, stratum_rows, input_bytes) for n, c in pool.codecs.items()
         }
+        # Of the packed rows that have been added since the last `flush`.
+        self.added_bytes = 0
         # The rest describe the files so far, by split where they differ.
         self._waiting: dict[int, list[pa.RecordBatch]] = defaultdict(list)
-        self._shards: list[list[ShardInfo]] = [[] for _ in splits]
+        self._shards: dict[int, list[ShardInfo]] = defaultdict(list)
         self._schema = pa.schema([])
         self._facts: dict[str, ColumnFacts] = {}
         self._source_bytes: Counter[int] = Counter()
@@ -94,26 +97,34 @@ class SegmentWriter:
             batch, self.meters, pool.carried, split_of, indices(batch, SOURCE), hashes
         )
         rows = without_marks(rows.replace_schema_metadata(), pool.codecs, pool.carried)
+        self.added_bytes += rows.get_total_buffer_size()
         found = np.unique(split_of).tolist() if self._file_rows else []
         for split in found:
             own = take_rows(rows, np.flatnonzero(split_of == split)) if len(found) > 1 else rows
             self._waiting[split].append(own)
             self._flush(split, least_rows=self._file_rows)
 
-    def commit(self, keys: Sequence[Key]) -> SegmentRecord:
-        """Writes the last files, and then the record. `keys` are those of the numbered sources."""
+    def flush(self) -> None:
+        """Writes the rows that wait for a file to fill."""
         for split in sorted(self._waiting):
             self._flush(split, least_rows=1)
+        self.added_bytes = 0
+
+    def commit(self, keys: Sequence[Key], written: WrittenRows | None = None) -> SegmentRecord:
+        """Writes the last files, and then the record. `keys` are those of the numbered sources."""
+        self.flush()
         record = SegmentRecord(
             splits=tuple(self._splits),
             keys=tuple(keys),
-            shards=tuple(map(tuple, self._shards)),
+            shards=tuple(tuple(self._shards[at]) for at in range(len(self._splits))),
             arrow_schema=base64.b64encode(self._schema.serialize()).decode(),
             column_facts=self._facts,
             source_bytes=tuple(self._source_bytes[at] for at in range(len(keys))),
             column_bytes=self._column_bytes,
             tallies={group: tally_record(meter) for group, meter in self.meters.items()},
             sample=self._write("npz", encode_samples(self.meters)) if self.meters else None,
+            codecs=codec_fingerprints(self._pool.codecs),
+            written=written,
         )
         write_record(self._pool.output, self._name, record)
         return record

@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from packmix.schemas.arrow_types import as_tensor, is_variable_tensor, struct_paths
 from packmix.schemas.errors import JobError, suggest
-from packmix.schemas.reserved import LENGTH_SUFFIX, MASK, RESERVED_PREFIX
+from packmix.schemas.reserved import BFLOAT16, LENGTH_SUFFIX, MASK, RESERVED_PREFIX
 
 from ..open_build import OpenBuild
 from ..options import ColumnOptions, applies, named
 from .conversion import Converter, checked_value
 from .kinds import Column, Dense, PackedRows, Sequences, VariableTensors
-from .precision import FLOAT32, check_filler, decoded_dtype
+from .precision import FLOAT32, bfloat16, check_filler, decoded_dtype
 
 VALID_SUFFIX = "_valid"
 
@@ -131,7 +131,9 @@ def _carried(stored: str, options: ColumnOptions, build: OpenBuild) -> Column:
 
     def values(of: pa.DataType, has_nulls: bool) -> Converter:
         fill = options.fill_nulls.get(stored)
-        return Converter.of(stored, of, has_nulls, facts.largest_integer, fill)
+        converter = Converter.of(stored, of, has_nulls, facts.largest_integer, fill)
+        is_bfloat16 = BFLOAT16.items() <= (field.metadata or {}).items()
+        return replace(converter, dtype=bfloat16()) if is_bfloat16 else converter
 
     if is_variable_tensor(field):
         return VariableTensors(stored, name, values(kind.field("data").type.value_type, False))

@@ -22,6 +22,10 @@ def decoded_dtype(decode: Any) -> np.dtype[Any] | None:
         return np.dtype(np.float32 if name == "float32" else np.float16)
     if name != "bfloat16":
         raise JobError(f"`decode` is {decode!r}; use True, False, 'float16' or 'bfloat16'")
+    return bfloat16()
+
+
+def bfloat16() -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError:

@@ -1,30 +1,11 @@
 """Decides whether a pool keeps what an earlier build fitted: its codecs and its transform_fn."""
 
-from contextlib import suppress
-
 from packmix.planning.recorded import packs_alike
 from packmix.schemas.errors import DatasetError
 from packmix.schemas.job.spec import InputSpec, Job
 from packmix.schemas.stored.metadata import Metadata
-from packmix.storage.builds.catalog import build_folders, metadata_file, read_metadata
 from packmix.storage.builds.files import read_file
 from packmix.storage.filesystems.location import Location
-
-
-def last_build(output: Location, current: Metadata | None) -> Metadata | None:
-    """Returns the current build as it was published, or else the newest that has finished.
-
-    Losing or editing metadata.json must not change what a pool's codes mean.
-    """
-    for build in (None, current.build_id) if current else ():
-        with suppress(DatasetError):
-            return read_metadata(output, build)
-    copies = {build: metadata_file(output, build).stat() for build in build_folders(output)}
-    finished = sorted((copy.mtime_ns, build) for build, copy in copies.items() if copy)
-    for _, build in reversed(finished):
-        with suppress(DatasetError):
-            return read_metadata(output, build)
-    return None
 
 
 def fits_alike(job: Job, preprocessing: str, earlier: Metadata) -> bool:

@@ -6,18 +6,15 @@ from dataclasses import replace
 from functools import partial
 
 from packmix.mixing.hashing import digest_of
-from packmix.planning.columns import quality_limits
 from packmix.planning.plan import Plan
 from packmix.planning.pool.index import InputIndex, identify
 from packmix.planning.pool.segments import Segment
+from packmix.planning.recorded import library_versions
 from packmix.planning.stored_codecs import Codecs
-from packmix.quantize.quality.concerns import quality_notices
-from packmix.quantize.quality.gates import LimitsError, check_quality
-from packmix.schemas.errors import DatasetError, QualityError
-from packmix.schemas.job.spec import QualityLimits
-from packmix.schemas.stored.metadata import Metadata, Notice
-from packmix.schemas.stored.quality_report import QualityReport
+from packmix.schemas.errors import DatasetError
+from packmix.schemas.stored.metadata import Metadata
 from packmix.schemas.stored.record import FileInfo
+from packmix.storage.builds.catalog import last_build
 from packmix.storage.builds.claims import segments_of
 from packmix.storage.builds.files import read_file, write_file
 from packmix.storage.builds.layout import build_prefix
@@ -25,9 +22,9 @@ from packmix.storage.builds.layout import build_prefix
 from ..build_pipelines import BuildPipelines
 from ..planned_build import PlannedBuild, plan_build
 from ..preprocessing import preprocessing_digest
-from ..resolved_job import ResolvedJob, library_versions
+from ..resolved_job import ResolvedJob
 from .base import BuildWriter
-from .kept import check_codecs, fits_alike, last_build, trial_limits
+from .kept import check_codecs, fits_alike, trial_limits
 from .segments import pack_segments, packing_digest
 
 # Changes whenever the same rows would be stored as other bytes.
@@ -101,36 +98,12 @@ class PoolWriter(BuildWriter):
 
     def complete(self, planned: PlannedBuild, metadata: Metadata) -> Metadata:
         assert metadata.pool is not None
-        drift, notices = self._judge_new_rows(planned.plan, metadata)
         fit = {"preprocessing": self._preprocessing, "trial_codecs": self._is_trial}
         changes = {
-            "pool": metadata.pool.model_copy(update=fit | {"new_drift": drift}),
-            "notices": (*metadata.notices, *notices),
+            "pool": metadata.pool.model_copy(update=fit),
             "files": metadata.files | self._files,
         }
         return metadata.model_copy(update=changes)
-
-    def _judge_new_rows(
-        self, plan: Plan, metadata: Metadata
-    ) -> tuple[dict[str, float], list[Notice]]:
-        """Returns each group's drift in them. Among the old rows, a day's drift would vanish."""
-        if (file := metadata.files.get("new_quality")) is None:
-            return {}, []
-        report = QualityReport.from_bytes(read_file(self.pipelines.pending.output, file))
-        limits = quality_limits(plan.job, plan.columns.groups, report.features)
-        try:
-            check_quality(
-                report, {n: QualityLimits(max_drift=x.max_drift) for n, x in limits.items()}
-            )
-        except LimitsError as error:
-            raise QualityError(f"in its new rows, {error}") from None
-        losses = {n: each.splits.get(metadata.train_split) for n, each in report.features.items()}
-        drift = {n: loss.drift for n, loss in losses.items() if loss and loss.drift is not None}
-        return drift, [
-            notice.model_copy(update={"message": f"In the new rows, {notice.message}"})
-            for notice in quality_notices(report)
-            if notice.kind in ("drift", "all_missing")
-        ]
 
 
 def _new_rows(
@@ -157,6 +130,7 @@ def _segment_names(plan: Plan, packing: str) -> list[str]:
         bytes(plan.columns.schema.serialize()).hex(),
         plan.columns.carried,
         plan.job.key,
+        plan.job.explode,
         packing,
         [[name, str(schema.field(name).type)] for name in sorted(plan.task_reader.columns)],
     )

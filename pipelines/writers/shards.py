@@ -14,12 +14,12 @@ from packmix.schemas.stored.manifest import Manifest
 from packmix.schemas.stored.metadata import SplitInfo
 from packmix.storage.builds.claims import collect_segments, drop_claim
 from packmix.storage.builds.files import read_file
+from packmix.transforms.describe import check_packed
 from packmix.transforms.manifest import take_manifest
 from packmix.transforms.mix import MixRows
 from packmix.transforms.pack import PackFeatures
 from packmix.transforms.write import WriteShards
 
-from ..describe import check_packed
 from ..planned_build import PlannedBuild
 from .base import BuildWriter
 from .draw import draw_shards

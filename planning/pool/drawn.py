@@ -38,7 +38,7 @@ from ..shards import SplitSize, check_shard_count, plan_split
 from ..stored_codecs import Codecs, read_codecs
 from ..tasks import plan_shuffle
 
-_SETTLED = ("key", "split", "preprocessing_fn", "transform_fn", "codecs_from")
+_SETTLED = ("key", "split", "preprocessing_fn", "transform_fn", "explode", "codecs_from")
 
 
 def find_pool(job: Job) -> Metadata | None:
@@ -86,7 +86,7 @@ def _check_job(job: Job, pool: Metadata) -> None:
         ours, *allowed = (each.get(section, each).get(name) for each in (asked, bare, pool.job))
         if ours not in allowed:
             raise _settled(key, path)
-    if job.pack and not packs_alike(job, pool.job):
+    if job.pack and not packs_alike(job, pool.job | {"explode": job.explode}):
         raise _settled("pack", path)
 
 
@@ -114,7 +114,7 @@ def plan_draw(
             f"`columns` names {some(sorted(absent))}, which the pool holds only packed; remove "
             "it, since every packed group is copied"
         )
-    wanted = {"columns": pool.columns if job.columns is None else job.columns}
+    wanted = {"columns": pool.columns if job.columns is None else job.columns, "explode": ()}
     columns = choose_columns(job.model_copy(update=wanted), schema, codecs or None)
     groups = (replace(group, scheme=pool.features[group.name].scheme) for group in columns.groups)
     columns = replace(columns, groups=tuple(groups))

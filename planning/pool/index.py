@@ -95,7 +95,9 @@ class InputIndex:
         rules = {}
         for table in classifier.filters:
             probes = {type(probe).__name__: probe.describe(table) for probe in counter.probes}
-            rules[table] = digest_of(classifier.describe(table, schema), summed, probes)
+            rules[table] = digest_of(
+                classifier.describe(table, schema), summed, probes, counter.reader.exploded
+            )
         # A file's split may come from its path, which a part's name does not cover.
         names = [
             digest_of(rules[classifier.table_of(p.constants)], identify(p), dict(p.constants))

@@ -77,7 +77,7 @@ def cut_segments(
     The files in `apart` share none. A table's commits scatter random names through its folders, so
     each append would otherwise touch every segment.
     """
-    fragments, segments = row_counts.fragments, []
+    fragments, counted, segments = row_counts.fragments, row_counts.rows, []
     names = [
         (uri.rpartition("/")[2], number)
         for uri, same in itertools.groupby(fragment.file.uri for fragment in fragments)
@@ -106,10 +106,7 @@ def cut_segments(
     for _, members in itertools.groupby(range(len(fragments)), folder):
         run = list(members)
         for part in cut(run[0], run[-1] + 1):
-            size, rows = (
-                math.fsum(read_bytes[part]),
-                sum(fragment.rows for fragment in fragments[part]),
-            )
+            size, rows = math.fsum(read_bytes[part]), sum(counted[part])
             key = named_key(seed, names[part], dict(fragments[part.start].constants), rows)
             file_rows = math.ceil(rows / max(1, math.ceil(size / SEGMENT_BYTES - _SLACK)))
             segments.append(Segment(fragments[part], row_counts.counts[part], size, key, file_rows))

@@ -30,7 +30,7 @@ class StoredFile(Protocol):
 JobSource = str | os.PathLike[str] | StoredFile | Mapping[str, Any] | Job
 
 
-def load_job(source: JobSource, overrides: Sequence[str] = ()) -> Job:
+def load_job(source: JobSource, overrides: Sequence[str] = (), kind: type[Job] = Job) -> Job:
     """Returns the validated job, with absolute paths.
 
     Relative paths start at the job file's folder, or at the working directory when they come
@@ -51,7 +51,7 @@ def load_job(source: JobSource, overrides: Sequence[str] = ()) -> Job:
     changes = [(apply_override(job, override), override) for override in overrides]
     anchor_paths(job, os.getcwd())
     try:
-        return Job.model_validate(job)
+        return kind.model_validate(job)
     except ValidationError as error:
         raise JobError(_explain(error, document, changes)) from None
 

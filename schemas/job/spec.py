@@ -437,6 +437,7 @@ class Job(Spec):
     )
     preprocessing_fn: Name | None = None
     transform_fn: Name | None = None
+    explode: Annotated[Names, AfterValidator(lambda names: tuple(dict.fromkeys(names)))] = ()
     pack: Annotated[tuple[PackSpec, ...], BeforeValidator(_one_or_many)] = ()
     codecs_from: Name | None = None
     quality: QualityLimits = Field(default_factory=QualityLimits)
@@ -466,6 +467,34 @@ class Job(Spec):
     @property
     def train_split(self) -> str:
         return "train" if self.split == "none" else self.split.train
+
+
+class _NoInput(InputSpec):
+    @model_validator(mode="after")
+    def _check_paths(self) -> Self:
+        return self
+
+
+class WriterJob(Job):
+    """The job of a `Writer` or `WritePool`, whose rows come from the caller."""
+
+    input: _NoInput = Field(default_factory=_NoInput)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_pool(cls, given: Any) -> Any:
+        for key in ("input", "preprocessing_fn", "transform_fn"):
+            if given.get(key) is not None:
+                raise ValueError(f"a writer stores the rows that it is given; remove `{key}`")
+        if isinstance(split := given.get("split"), dict) and split.get("from"):
+            raise ValueError("written rows have no file names; give `split` a `column` or `hash`")
+        mix = given.get("mix") or {}
+        if mix == "none" or (isinstance(mix, dict) and mix.get("at") == "build"):
+            raise ValueError(
+                "a writer's output is always a pool; remove `mix: none` or `mix.at`. For "
+                "pre-mixed shards, give that pool as another job's `input`"
+            )
+        return given | {"mix": mix | {"at": "load"}} if isinstance(mix, dict) else given
 
 
 _SECTIONS: dict[str, type[Spec]] = {

@@ -1,5 +1,7 @@
 """A pool's record of one segment. It is written after the segment's files, and so commits them."""
 
+from typing import Any
+
 from .column_facts import ColumnFacts
 from .metadata import ShardInfo
 from .record import FileInfo, Record
@@ -11,6 +13,15 @@ class TallyRecord(Record):
     strata: list[int]
     by_stratum: list[list[int]]
     by_feature: dict[int, list[list[int]]]
+
+
+class WrittenRows(Record):
+    """What a writer was given for a segment. A build from files learns this by planning."""
+
+    # Each `StratumCount`, as JSON values.
+    counts: list[Any]
+    # Before packing.
+    column_bytes: dict[str, int]
 
 
 class SegmentRecord(Record):
@@ -28,6 +39,9 @@ class SegmentRecord(Record):
     column_bytes: dict[str, int]
     tallies: dict[str, TallyRecord]
     sample: FileInfo | None
+    # The fingerprint of the codec that packed each group.
+    codecs: dict[str, str] = {}
+    written: WrittenRows | None = None
 
     def all_files(self) -> list[FileInfo]:
         shards = [shard for split in self.shards for shard in split]

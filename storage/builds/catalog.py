@@ -94,6 +94,22 @@ def finished_builds(output: Location) -> list[str]:
     return [build for build in build_folders(output) if metadata_file(output, build).stat()]
 
 
+def last_build(output: Location, current: Metadata | None) -> Metadata | None:
+    """Returns the current build as it was published, or else the newest that has finished.
+
+    Losing or editing metadata.json must not change what a pool's codes mean.
+    """
+    for build in (None, current.build_id) if current else ():
+        with suppress(DatasetError):
+            return read_metadata(output, build)
+    copies = {build: metadata_file(output, build).stat() for build in build_folders(output)}
+    finished = sorted((copy.mtime_ns, build) for build, copy in copies.items() if copy)
+    for _, build in reversed(finished):
+        with suppress(DatasetError):
+            return read_metadata(output, build)
+    return None
+
+
 def no_such_build(output: Location, build: str | None) -> DatasetError:
     """Explains why there is no metadata to read."""
     if output.stat() is not None:

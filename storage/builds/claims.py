@@ -20,6 +20,7 @@ from .files import delete_files, write_file
 from .layout import COLLECTIONS_FOLDER, build_prefix, new_build_id, started_at
 from .leases import Lease, is_running, lease_file
 from .segments import record_file, segment_of
+from .writers import rank_states
 
 _CLAIM_FILE = "segments.json"
 _POLL_SECONDS = 0.5
@@ -92,7 +93,14 @@ def _unneeded(
     output: Location, owners: Mapping[FileEntry, str], gone: Collection[str]
 ) -> list[FileEntry]:
     """Decides by file, since a segment that was packed twice has old files beside its new ones."""
-    left = dict(owners)
+    try:
+        ranks = rank_states(output) if owners else []
+    except DatasetError:
+        return []
+    # The files were listed first, and a rank's state covers a segment before any of its files.
+    committed = {name for state in ranks for name in state.segments}
+    begun = tuple(state.token for state in ranks if not state.is_closed)
+    left = {f: n for f, n in owners.items() if n not in committed and not n.startswith(begun)}
     for build in [*build_folders(output), None] if owners else ():
         if build in gone:
             continue

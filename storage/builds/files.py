@@ -40,6 +40,23 @@ def read_file(output: Location, info: FileInfo) -> bytes:
     return data
 
 
+def sealed(name: str, body: Bytes) -> bytes:
+    """Starts a file that no metadata lists with a line that checks its name and its bytes."""
+    return b"\n".join([_seal(name, body), body])
+
+
+def unsealed(name: str, data: bytes) -> bytes | None:
+    """Undoes `sealed`, or returns None if the file is damaged."""
+    seal, _, body = data.partition(b"\n")
+    return body if seal == _seal(name, body) else None
+
+
+def _seal(name: str, body: Bytes) -> bytes:
+    digest = hashlib.sha256(name.encode())
+    digest.update(body)
+    return digest.hexdigest().encode()
+
+
 def missing_file(file: Location) -> DatasetError:
     return DatasetError(
         f"{file} is missing; if its build was pruned, open the dataset again, and use "

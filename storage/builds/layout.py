@@ -23,12 +23,13 @@ SCRATCH_FOLDER = f"{STATE_FOLDER}/scratch"
 FITS_FOLDER = f"{STATE_FOLDER}/fits"
 PINS_FOLDER = f"{STATE_FOLDER}/pins"
 COLLECTIONS_FOLDER = f"{STATE_FOLDER}/sweeps"
+WRITERS_FOLDER = f"{STATE_FOLDER}/writers"
 
 _STAMP = "%Y%m%dT%H%M%SZ"
 _BUILD_ID = re.compile(r"([0-9]{8}T[0-9]{6}Z)-[0-9a-f]{8}")
 _BUILD_FILE = re.compile(
     r"metadata\.json(\.sha256)?|(quality|manifest|counts|partitions|segments)\.json"
-    r"|(new_quality|tuning)\.json|input\.index|columns\.arrows"
+    r"|(new_quality|tuning|writers)\.json|input\.index|columns\.arrows"
     r"|(logical|physical)_schema\.pbtxt|schema\.arrows|codecs/[0-9]+\.npz"
     r"|lists/([0-9]+|samples)\.(jsonl|arrows)|work/[a-z]+-[0-9a-f]+\.(json|jsonl|gz|arrows)"
     r"|transform_fn/.+|[^/]+/[0-9]{5,}\.(parquet|tfrecord)|lengths/[^/]+/[0-9]{5,}\.arrows"

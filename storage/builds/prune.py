@@ -33,6 +33,7 @@ from .publish import is_intact
 from .readers import reader_leases, without_readers
 from .removal import files_of_build, remove_build_files, remove_leftovers
 from .scratch import abandoned_temporary_folders
+from .writers import shared_files
 
 Reason = Literal[
     "current",
@@ -96,7 +97,8 @@ def prune(
     `keep` spares that many of the newest complete builds, and `older_than` spares those that began
     more recently. With neither, every finished build stays. Neither spares a build that holds rows
     of a partition in `containing`. The current build, those that are running, pinned or being read,
-    the segments that any of them needs, and files that packmix did not write always stay.
+    the segments that any of them needs, what a writer can resume, and files that packmix did not
+    write always stay.
     """
     if keep is not None and keep < 0:
         raise JobError(f"keep must be 0 or more, not {keep}")
@@ -135,10 +137,12 @@ def prune(
             removed.append(_remove_scratch(output, build.build_id, dry_run))
     collected = collect_segments(output, gone, dry_run)
     removed.append(PruneDecision.removing(SEGMENTS_FOLDER, "unused", collected))
-    for file in [*stray_files, *reader_leases(output)]:
+    # A writer holds no lease, since it may be resumed at any time.
+    shared = shared_files(output)
+    for file in [*(each for each in stray_files if each.uri not in shared), *reader_leases(output)]:
         path = output.relative(file.uri)
         # No lease covers the writing of a lease or a pin, so only age shows that it was abandoned.
-        is_unleased = path.startswith(
+        is_unleased = bool(shared) or path.startswith(
             (LEASES_FOLDER, PINS_FOLDER, READERS_FOLDER, COLLECTIONS_FOLDER)
         )
         if has_expired(output, file) if is_unleased else not running:

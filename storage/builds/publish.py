@@ -45,6 +45,10 @@ from .scratch import Scratch, abandoned_temporary_folders
 _PREFIXES = [b'{"format_version":%d,"build_id":' % (1 + each) for each in range(FORMAT_VERSION)]
 
 
+class SupersededError(PackmixError):
+    """Another build finished first, and may hold rows that this one lacks."""
+
+
 @dataclass(frozen=True)
 class Predecessors:
     """The builds that a new one may replace, since their input is no newer than its own.
@@ -135,8 +139,8 @@ class PendingBuild:
                     return build_id
         return None
 
-    def _superseded_by(self, later: str) -> PackmixError:
-        return PackmixError(
+    def _superseded_by(self, later: str) -> SupersededError:
+        return SupersededError(
             f"build {self.build_id} is not the current build of {self.output}, because build "
             f"{later} began after its input was listed, and may hold newer rows; to replace that "
             "one, run the job again from the start"

@@ -1,10 +1,9 @@
 """A pool's segments, which lie outside any one build's folder so that builds can share them.
 
-A segment's name is a hash of all that decides its rows. Its files also have their own checksums in
-their names, so no write can change the bytes under a published build.
+A segment's name is a hash of all that decides its rows, or random if a writer made it. Its files
+have their own checksums in their names, so no write can change the bytes under a published build.
 """
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 
@@ -17,9 +16,9 @@ from packmix.schemas.stored.segment import SegmentRecord
 from ..filesystems.backend import Bytes
 from ..filesystems.location import Location
 from ..parallel import parallel_map, request_threads
-from .files import describe_file
+from .files import describe_file, sealed, unsealed
 
-_FILE_NAME = re.compile(r"([0-9a-f]{32})(\.record|-[0-9a-f]{16}\.(parquet|arrows|npz))")
+_FILE_NAME = re.compile(r"([0-9a-f]{32})(\.record|-[0-9a-f]{16}\.(parquet|arrows|npz|held))")
 
 
 def segment_of(path: str) -> str | None:
@@ -37,8 +36,7 @@ def write_segment_file(output: Location, segment: str, suffix: str, data: Bytes)
 
 
 def write_record(output: Location, segment: str, record: SegmentRecord) -> None:
-    body = record.model_dump_json().encode()
-    record_file(output, segment).write(_record_checksum(segment, body) + b"\n" + body)
+    record_file(output, segment).write(sealed(segment, record.model_dump_json().encode()))
 
 
 def read_records(output: Location, segments: Sequence[str]) -> Iterator[SegmentRecord | None]:
@@ -46,9 +44,8 @@ def read_records(output: Location, segments: Sequence[str]) -> Iterator[SegmentR
 
     def read(segment: str) -> SegmentRecord | None:
         try:
-            checksum, _, body = record_file(output, segment).read().partition(b"\n")
-            is_valid = checksum == _record_checksum(segment, body)
-            return SegmentRecord.model_validate_json(body) if is_valid else None
+            body = unsealed(segment, record_file(output, segment).read())
+            return SegmentRecord.model_validate_json(body) if body else None
         except (FileNotFoundError, ValidationError):
             return None
 
@@ -68,7 +65,3 @@ def finished_segments(output: Location, wanted: Sequence[str]) -> set[str]:
 
 def record_file(output: Location, segment: str) -> Location:
     return output / SEGMENTS_FOLDER / f"{segment}.record"
-
-
-def _record_checksum(segment: str, body: bytes) -> bytes:
-    return hashlib.sha256(segment.encode() + body).hexdigest().encode()

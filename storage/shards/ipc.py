@@ -1,4 +1,4 @@
-"""Small tables of integers, stored as one compressed Arrow batch."""
+"""One Arrow batch as bytes: compressed for small tables of integers, and plain for any other."""
 
 from collections.abc import Mapping
 
@@ -23,3 +23,14 @@ def decode_columns(data: bytes) -> pa.RecordBatch:
 def view_int64(array: pa.Array) -> npt.NDArray[np.int64]:
     # Arrow's own `to_numpy` would import pandas.
     return np.frombuffer(array.buffers()[1], np.int64, len(array), 8 * array.offset)
+
+
+def serialize(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def deserialize(data: bytes | pa.Buffer) -> pa.RecordBatch:
+    return pa.ipc.open_stream(data).read_next_batch()

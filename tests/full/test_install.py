@@ -147,6 +147,9 @@ ds = packmix.open("demo/out", cache_dir="cache")
 batch = next(ds.batches("valid_news", 2, transform=lambda batch, rng: batch))
 assert (ds.table("ratios").lookup(batch["id"]) == batch["ratios"]).all()
 assert ds.codec("embedding").encode(batch["embedding"]).shape == (2, 32)
+with Writer({"output": "written", "key": "id", "pack": [{"columns": ["embedding"]}]}) as writer:
+    writer.write(next(ds.batches("valid", 200, columns=["id", "embedding"])))
+assert packmix.open("written").num_rows("train") == 200
 """
     run(python, "-c", script, cwd=tmp_path)
     for arguments in (["--help"], *([name, "demo/out"] for name in ("verify", "inspect", "pin"))):

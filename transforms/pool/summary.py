@@ -8,14 +8,22 @@ from functools import partial
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 
 from packmix.mixing.weights import Key, source_name
 from packmix.planning.stored_codecs import Codecs
 from packmix.quantize.quality.meter import QualityMeter
 from packmix.quantize.quality.segments import JoinedMeter, Renumbering, decode_samples
+from packmix.schemas.arrow_types import decoded
 from packmix.schemas.errors import DatasetError, PackmixError, StorageError
 from packmix.schemas.stored.column_facts import ColumnFacts, merge_facts
-from packmix.schemas.stored.metadata import SEGMENTS_FOLDER, PoolInfo, ShardInfo
+from packmix.schemas.stored.metadata import (
+    SEGMENTS_FOLDER,
+    PoolInfo,
+    ShardInfo,
+    SplitInfo,
+    codec_fingerprints,
+)
 from packmix.schemas.stored.quality_report import QualityReport
 from packmix.schemas.stored.record import FileInfo
 from packmix.schemas.stored.segment import SegmentRecord
@@ -24,8 +32,10 @@ from packmix.storage.builds.lists import ListWriter, is_long, list_path
 from packmix.storage.builds.segments import read_records, record_file, segment_of
 from packmix.storage.filesystems.location import Location
 from packmix.storage.shards.index import ShardIndex
+from packmix.storage.shards.reader import ShardReader, stored_groups
 
 from ..manifest import check_draft, write_manifest
+from ..segment_writer import PoolLayout
 
 # Past this, a segment's sample is read only if it has a source that none before it had.
 _SAMPLE_BYTES_READ = 64 << 20
@@ -47,7 +57,29 @@ def stored_records(output: Location, segments: Sequence[str]) -> Iterator[Segmen
 
 def withdraw_segment(output: Location, damaged: FileInfo) -> None:
     """Removes the record that commits a file's segment, so that the launcher packs it again."""
-    record_file(output, segment_of(damaged.path) or "").delete()
+    segment = segment_of(damaged.path) or ""
+    (record,) = read_records(output, [segment])
+    # A writer's rows exist nowhere else.
+    if not (record and record.written):
+        record_file(output, segment).delete()
+
+
+def stored_keys(pool: PoolLayout, segment: str, key: str) -> Iterator[pa.RecordBatch]:
+    """Reads a segment's keys from the pool, so that old input stays closed."""
+    (record,) = stored_records(pool.output, [segment])
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record.arrow_schema)))
+    fingerprints = codec_fingerprints(pool.codecs)
+    for name, shards in zip(record.splits, record.shards, strict=True):
+        split = SplitInfo.model_construct(shuffled=name == pool.train_split, shards=shards)
+        reader = ShardReader(pool.output, split, schema, fingerprints)
+        for at, shard in enumerate(shards):
+            groups = range(len(stored_groups(split, shard)))
+            try:
+                keys = pa.concat_tables(reader.read(at, n, [key], False) for n in groups)[key]
+            except DatasetError:
+                withdraw_segment(pool.output, shard)
+                raise
+            yield from pa.table({key: keys.cast(decoded(keys.type))}).combine_chunks().to_batches()
 
 
 class _Totals:

@@ -1,18 +1,12 @@
 """The pipeline that writes a pool. No row leaves the worker that read it."""
 
-import base64
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
-import pyarrow as pa
 
 from packmix.planning.pool.segments import Segment
 from packmix.planning.workers import WorkerContext, WorkerMonitor
-from packmix.schemas.arrow_types import decoded
-from packmix.schemas.errors import DatasetError
-from packmix.schemas.stored.metadata import SplitInfo, codec_fingerprints
-from packmix.storage.shards.reader import ShardReader, stored_groups
 
 from ..artifacts import stage_artifact
 from ..distribute import DistributeWork
@@ -20,7 +14,7 @@ from ..elements import BatchHint
 from ..keys import CheckKeys
 from ..segment_writer import PoolLayout
 from .segment import SegmentPacker
-from .summary import PoolSummary, stored_records, withdraw_segment
+from .summary import PoolSummary, stored_keys
 
 
 class PackSegments(beam.PTransform):
@@ -69,27 +63,7 @@ def _numbered(_: tuple[int, int], summary: Any) -> Iterable[tuple[int, str]]:
 def _keys(
     group: tuple[int, Iterable[str]], pool: PoolLayout, key: str, monitor: WorkerMonitor
 ) -> Iterator[Any]:
-    """Reads a segment's keys from the pool, so that old input stays closed."""
-
-    def read() -> Iterator[pa.RecordBatch]:
-        (record,) = stored_records(pool.output, [next(iter(group[1]))])
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record.arrow_schema)))
-        fingerprints = codec_fingerprints(pool.codecs)
-        for name, shards in zip(record.splits, record.shards, strict=True):
-            is_train = name == pool.train_split
-            split = SplitInfo.model_construct(shuffled=is_train, shards=shards)
-            reader = ShardReader(pool.output, split, schema, fingerprints)
-            for at, shard in enumerate(shards):
-                groups = range(len(stored_groups(split, shard)))
-                try:
-                    keys = pa.concat_tables(reader.read(at, n, [key], False) for n in groups)[key]
-                except DatasetError:
-                    withdraw_segment(pool.output, shard)
-                    raise
-                keys = keys.cast(decoded(keys.type))
-                yield from pa.table({key: keys}).combine_chunks().to_batches()
-
-    return monitor.steps(read())
+    return monitor.steps(stored_keys(pool, next(iter(group[1])), key))
 
 
 def _describe(_: tuple[int, int], summary: Any, monitor: WorkerMonitor) -> None:

@@ -24,8 +24,8 @@ from packmix.planning.workers import WorkerMonitor
 from packmix.schemas.errors import InputError
 from packmix.storage.builds.transform_fn import SavedTransformFn
 from packmix.storage.filesystems.location import Location
+from packmix.storage.shards.ipc import deserialize, serialize
 
-from ..elements import deserialize, serialize
 from .apply import rejected_input
 from .signature import Signature
 from .tensors import Input, adapter_config, input_batch

@@ -6,11 +6,12 @@ import pyarrow as pa
 
 from packmix.planning.columns import quality_limits
 from packmix.planning.plan import Plan
-from packmix.planning.recorded import recorded_job
+from packmix.planning.recorded import library_versions, recorded_job
 from packmix.quantize.quality.concerns import quality_notices
-from packmix.quantize.quality.gates import check_quality
+from packmix.quantize.quality.gates import LimitsError, check_quality
 from packmix.schemas.arrow_types import nested_fields
-from packmix.schemas.errors import JobError, PackmixError
+from packmix.schemas.errors import JobError, PackmixError, QualityError
+from packmix.schemas.job.spec import QualityLimits
 from packmix.schemas.notices import HARM, check_harm, harm_by_kind
 from packmix.schemas.reserved import RESERVED_PREFIX
 from packmix.schemas.stored.manifest import Manifest
@@ -22,9 +23,8 @@ from packmix.storage.builds.contents import write_partitions
 from packmix.storage.builds.files import describe_file, read_file, write_file
 from packmix.storage.builds.publish import PendingBuild
 from packmix.storage.filesystems.location import Location
-from packmix.transforms.manifest import take_manifest
 
-from .resolved_job import library_versions
+from .manifest import take_manifest
 
 
 def describe_build(
@@ -34,6 +34,7 @@ def describe_build(
     output, job = pending.output, plan.job
     _check_against(plan, manifest := take_manifest(output, pending.prefix))
     report, notices = check_packed(plan, output, manifest)
+    drift, of_new_rows = _check_new_rows(plan, output, manifest)
     features = manifest.features
     if codec_source:
         features = {name: _reused(info, codec_source, name) for name, info in features.items()}
@@ -80,10 +81,10 @@ def describe_build(
         key=job.key,
         info=dict(plan.info),
         quality=report.headlines(),
-        notices=notices,
+        notices=(*notices, *of_new_rows),
         accepted=harm_by_kind(notices),
         files=files,
-        pool=manifest.pool,
+        pool=manifest.pool and manifest.pool.model_copy(update={"new_drift": drift}),
     )
 
 
@@ -99,6 +100,27 @@ def check_packed(
     notices = tuple(dict.fromkeys([*plan.notices, *of_fit, *quality_notices(report)]))
     check_harm(notices, plan.job.accept)
     return report, notices
+
+
+def _check_new_rows(
+    plan: Plan, output: Location, manifest: Manifest
+) -> tuple[dict[str, float], list[Notice]]:
+    """Returns each group's drift in a pool's new rows. Among the old, a day's would vanish."""
+    if (file := manifest.files.get("new_quality")) is None:
+        return {}, []
+    report = QualityReport.from_bytes(read_file(output, file))
+    limits = quality_limits(plan.job, plan.columns.groups, report.features)
+    try:
+        check_quality(report, {n: QualityLimits(max_drift=x.max_drift) for n, x in limits.items()})
+    except LimitsError as error:
+        raise QualityError(f"in its new rows, {error}") from None
+    losses = {n: each.splits.get(plan.job.train_split) for n, each in report.features.items()}
+    drift = {n: loss.drift for n, loss in losses.items() if loss and loss.drift is not None}
+    return drift, [
+        notice.model_copy(update={"message": f"In the new rows, {notice.message}"})
+        for notice in quality_notices(report)
+        if notice.kind in ("drift", "all_missing")
+    ]
 
 
 def _check_against(plan: Plan, manifest: Manifest) -> None:

@@ -1,0 +1,189 @@
+"""Publishes a name once all of its ranks have closed, beside the pool's other names."""
+
+import base64
+import itertools
+import logging
+import random
+import time
+from collections.abc import Sequence
+
+from packmix.mixing.hashing import digest_of
+from packmix.planning.pool.written import no_rows
+from packmix.planning.recorded import recorded_job
+from packmix.schemas.errors import NEXT_LINE, InputError, JobError, QualityError, some
+from packmix.schemas.notices import check_harm, log_notices
+from packmix.schemas.stored.metadata import Metadata, codec_fingerprints
+from packmix.schemas.stored.record import FileInfo
+from packmix.schemas.stored.writers import RankState, WrittenPool
+from packmix.storage.builds.catalog import finished_builds, last_build
+from packmix.storage.builds.claims import claim_segments
+from packmix.storage.builds.files import write_file
+from packmix.storage.builds.fits import drop_fit
+from packmix.storage.builds.leases import is_running
+from packmix.storage.builds.publish import (
+    PendingBuild,
+    Predecessors,
+    SupersededError,
+    begin_build,
+    current_metadata,
+    is_intact,
+)
+from packmix.storage.builds.writers import (
+    SHARED,
+    WRITERS_ROLE,
+    rank_states,
+    read_written_pool,
+    state_file,
+)
+
+from ..describe import describe_build
+from ..key_buckets import check_keys_here
+from ..pool.summary import PoolSummary, stored_keys, stored_records
+from .held import held_segments
+from .packer import pack_held
+from .rank import check_settings, newest, published_pool
+from .shared import SharedPool
+
+# Tries in a row during which no other name was published either.
+_MOST_VAIN_TRIES = 8
+_log = logging.getLogger("packmix")
+
+
+def publish_if_last(pool: SharedPool, closed: RankState) -> Metadata | None:
+    """Returns the build that holds the name, or None if some of its ranks have yet to close."""
+    output, vain_tries, earlier = pool.output, 0, None
+    while ranks := _closed_ranks(pool, closed):
+        # A build that is still running may yet become current, with rows that this one lacks.
+        ended = {build for build in finished_builds(output) if not is_running(output, build)}
+        current = current_metadata(output)
+        try:
+            return _publish(pool, ranks, last_build(output, current), ended)
+        except SupersededError:
+            now = current and current.fingerprint
+            vain_tries, earlier = (vain_tries + 1 if now == earlier else 1), now
+            if vain_tries > _MOST_VAIN_TRIES:
+                raise SupersededError(
+                    f"another build of {output} is stuck as it publishes; {_retry(closed)}"
+                ) from None
+            time.sleep(random.SystemRandom().uniform(0, 0.1 * 2**vain_tries))
+        except (InputError, JobError, QualityError) as error:
+            if not any(state.rows for state in ranks):
+                raise
+            kind = next(k for k in (InputError, JobError, QualityError) if isinstance(error, k))
+            kept = f"The rows are kept. After changing the job's limits, {_retry(closed)}."
+            raise kind(f"{error}{NEXT_LINE}{kept}") from None
+    return None
+
+
+def _retry(state: RankState) -> str:
+    ranks = f", rank=0, world_size={state.world_size}" * (state.world_size > 1)
+    return f"publish with packmix.Writer(job, name={state.name!r}, resume=True{ranks}).close()"
+
+
+def _closed_ranks(pool: SharedPool, own: RankState) -> list[RankState]:
+    states = {state.rank: state for state in newest(rank_states(pool.output, own.name))}
+    for state in (each for each in states.values() if not each.is_blank):
+        rows = f"rank {state.rank} of {own.name!r} in {pool.output}"
+        ours, theirs = ({**each.settings, "world_size": each.world_size} for each in (own, state))
+        check_settings(ours, theirs, rows, ". Give every rank the same arguments")
+    ranks = range(own.world_size)
+    if waiting := [at for at in ranks if at not in states or not states[at].is_closed]:
+        # Ranks that have not even opened the name may never do so.
+        level = logging.INFO if states.keys() >= {*waiting} else logging.WARNING
+        _log.log(level, "%r will be published when ranks %s have closed.", own.name, some(waiting))
+        return []
+    return [states[at] for at in ranks]
+
+
+def _publish(
+    pool: SharedPool, ranks: Sequence[RankState], last: Metadata | None, ended: set[str]
+) -> Metadata:
+    job, output, first = pool.job, pool.output, ranks[0]
+    before = read_written_pool(output, last) or published_pool(output)
+    names = {n: each for n, each in before.segments.items() if n != first.name} if before else {}
+    if before and names:
+        check_settings(first.settings, before.settings, f"the rows that {output} holds", "")
+    own, held = [name for state in ranks for name in state.segments], held_segments(output)
+    if not (own or names):
+        raise no_rows(job)
+    pack_held(pool, [held[name] for name in own if name in held])
+    every = [*itertools.chain(*names.values()), *own]
+    records = dict(zip(every, stored_records(output, every), strict=True))
+    # The filters may have left a segment with no rows.
+    if stored := tuple(name for name in own if records[name].splits):
+        names[first.name] = stored
+    names = dict(sorted(names.items()))
+    fingerprint = digest_of(recorded_job(job), names)
+    is_current = last and current_metadata(output) == last
+    if last and is_current and last.fingerprint == fingerprint and is_intact(output, last):
+        return last
+
+    layout, codecs = pool.layout, pool.pool_layout.codecs
+    if any(record.codecs != codec_fingerprints(codecs) for record in records.values()):
+        raise JobError(
+            f"the segments of {output} were packed with different codecs, as when a name is "
+            f"overwritten while others are written; write {first.name!r} with overwrite=True"
+        )
+    plan = layout.plan(records)
+    check_harm(plan.notices, job.accept)
+    segments = list(itertools.chain(*names.values()))
+    known = set(itertools.chain(*before.segments.values())) if before else set()
+    new = [name for name in segments if name not in known]
+    written = WrittenPool(
+        settings=first.settings,
+        scope=pool.scope,
+        written_schema=base64.b64encode(layout.schema.serialize()).decode(),
+        segments=names,
+    )
+    replaced = Predecessors(ended | {last.build_id} if last else ended, fingerprint)
+    with begin_build(output, replaced) as pending:
+        claim = claim_segments(output, pending.build_id, segments)
+        if job.key:
+            keys = (each for s in segments for each in stored_keys(pool.pool_layout, s, job.key))
+            check_keys_here(keys, job.key, int(plan.rows_read.sum()), pending.scratch)
+        PoolSummary(
+            output=output,
+            prefix=pending.prefix,
+            segments=segments,
+            new=new if codecs and len(new) < len(segments) else (),
+            splits=[split.name for split in plan.splits],
+            keys=[source.key for source in plan.sources],
+            rows=plan.rows_read,
+            codecs=codecs,
+            # Most rows came after the fit, so their drift from it is measured.
+            reused=True,
+            plan_digest=plan.digest,
+            packed=len(new),
+        ).write_manifest()
+        metadata = describe_build(plan, pending, _codec_source(pool, last), fingerprint)
+        files = {
+            "segments": claim,
+            "columns": _write(pending, "columns.arrows", plan.columns.schema.serialize()),
+            WRITERS_ROLE: _write(pending, "writers.json", written.model_dump_json().encode()),
+        }
+        pending.publish(metadata := metadata.model_copy(update={"files": metadata.files | files}))
+    _tidy(pool, first)
+    log_notices(metadata.notices)
+    return metadata
+
+
+def _write(pending: PendingBuild, name: str, data: bytes) -> FileInfo:
+    return write_file(pending.output, f"{pending.prefix}/{name}", data)
+
+
+def _codec_source(pool: SharedPool, last: Metadata | None) -> Metadata | None:
+    """Returns the build that had these codecs first, if it is known."""
+    ours = codec_fingerprints(pool.pool_layout.codecs).items()
+    if last and ours <= codec_fingerprints(last.features).items():
+        return last
+    source = pool.codec_source()
+    return source if source and ours <= codec_fingerprints(source.features).items() else None
+
+
+def _tidy(pool: SharedPool, published: RankState) -> None:
+    """Removes what the build now holds, and the ranks that a smaller world has overwritten."""
+    for what in SHARED:
+        drop_fit(pool.output, f"{pool.scope}/{what}")
+    for state in rank_states(pool.output, published.name):
+        if state.rank >= published.world_size and state.generation <= published.generation:
+            state_file(pool.output, state.name, state.rank).delete()

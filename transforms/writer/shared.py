@@ -1,0 +1,115 @@
+"""What all the writers of one pool share through its folder: the columns' types, and the codecs."""
+
+import base64
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from packmix.planning.pool.written import WrittenLayout
+from packmix.planning.stored_codecs import Codecs, read_codecs
+from packmix.quantize.feature import FittedGroup
+from packmix.schemas.errors import DatasetError, JobError
+from packmix.schemas.job.spec import Job
+from packmix.schemas.stored.metadata import Metadata
+from packmix.storage.builds.catalog import last_build, read_metadata
+from packmix.storage.builds.files import read_file
+from packmix.storage.builds.fits import load_fit, save_first_fit
+from packmix.storage.builds.publish import current_metadata
+from packmix.storage.builds.writers import read_written_pool
+from packmix.storage.filesystems.location import Location
+
+from ..segment_writer import PoolLayout
+from .arrays import to_batch
+from .intake import Rows, take_in
+from .schema import conform, first_schema
+
+
+class SharedPool:
+    """The first writer to offer a schema, or codecs, decides them for all of its scope."""
+
+    def __init__(self, job: Job, scope: str) -> None:
+        self.job, self.scope, self.output = job, scope, Location(job.output)
+        # Each is None until this process has seen it.
+        self.codecs: Codecs | None = None
+        self._layout: WrittenLayout | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedPool, (self.job, self.scope)
+
+    def take_in(self, rows: Any, mask: Any, origin: Callable[[int], str]) -> Rows | None:
+        """Copies and checks what a caller writes. Returns None if that is no rows."""
+        batch = to_batch(rows, mask, self.job.explode, origin)
+        if not batch.num_rows:
+            return None
+        if self._layout is None and self._find("schema") is None:
+            codecs = self.find_codecs()
+            schema = first_schema(self.job, batch, codecs, origin)
+            layout = WrittenLayout.of(self.job, schema, codecs)
+            # A batch that is refused decides nothing.
+            take_in(conform(batch, layout, origin), layout, codecs, origin)
+            self._offer("schema", {"": schema.serialize().to_pybytes()})
+        return take_in(conform(batch, self.layout, origin), self.layout, self.codecs, origin)
+
+    @property
+    def layout(self) -> WrittenLayout:
+        if self._layout is None:
+            if (found := self._find("schema")) is None:
+                raise DatasetError(
+                    f"the record of the columns that were written to {self.output} is missing; "
+                    "restore its `_packmix` folder, or write again with overwrite=True"
+                )
+            schema = pa.ipc.read_schema(pa.py_buffer(found[""]))
+            self._layout = WrittenLayout.of(self.job, schema, self.find_codecs())
+        return self._layout
+
+    @property
+    def pool_layout(self) -> PoolLayout:
+        job, carried = self.job, frozenset(self.layout.columns.carried)
+        found = self.find_codecs() or {}
+        codecs = {group.name: found[group.name] for group in self.layout.columns.groups}
+        return PoolLayout(self.output, codecs, carried, {}, job.key, job.train_split)
+
+    def find_codecs(self) -> Codecs | None:
+        """Returns None if they have yet to be fitted."""
+        if self.codecs is not None:
+            return self.codecs
+        if (found := self._find("codecs")) is not None:
+            self.codecs = {name: FittedGroup.from_bytes(data) for name, data in found.items()}
+        elif source := self.codec_source():
+            files = {name: feature.codec for name, feature in source.features.items()}
+            self.offer_codecs(read_codecs(Location(self.job.codecs_from or ""), files))
+        elif not self.job.pack:
+            self.codecs = {}
+        return self.codecs
+
+    def offer_codecs(self, codecs: Codecs) -> Codecs:
+        """Returns the pool's codecs, which are these unless it has some."""
+        agreed = self._offer("codecs", {name: each.to_bytes() for name, each in codecs.items()})
+        self.codecs = {name: FittedGroup.from_bytes(data) for name, data in agreed.items()}
+        return self.codecs
+
+    def codec_source(self) -> Metadata | None:
+        """Returns the build that the job's `codecs_from` names."""
+        try:
+            source = read_metadata(Location(self.job.codecs_from)) if self.job.codecs_from else None
+        except DatasetError as error:
+            raise JobError(f"codecs_from: {error}") from None
+        if source and not source.features:
+            raise JobError(f"codecs_from: {self.job.codecs_from} packs nothing; name another build")
+        return source
+
+    def _offer(self, what: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        return save_first_fit(self.output, f"{self.scope}/{what}", files, lambda: self._find(what))
+
+    def _find(self, what: str) -> dict[str, bytes] | None:
+        # Publishing moves them from the one place to the other, so this order cannot miss them.
+        if (saved := load_fit(self.output, f"{self.scope}/{what}")) is not None:
+            return saved
+        build = last_build(self.output, current_metadata(self.output))
+        pool = read_written_pool(self.output, build)
+        if not (build and pool and pool.scope == self.scope):
+            return None
+        if what == "schema":
+            return {"": base64.b64decode(pool.written_schema)}
+        return {name: read_file(self.output, each.codec) for name, each in build.features.items()}
