@@ -8,7 +8,7 @@ import packmix
 from packmix.sources.explode import explode
 from packmix.transforms.writer import packer
 from tests.helpers import read_metadata, table_job, write_table
-from tests.transforms.writer.support import assert_holds, job_for, length_of, states, write_all
+from tests.transforms.writer.support import assert_holds, job_for, length_of, states
 
 
 def text_table(texts):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packmix.kernels.arrays import Counts
+from packmix.kernels.arrays import Counts, find_infinite
 from packmix.planning.classify import Stratum
 from packmix.planning.pool.written import WrittenLayout
 from packmix.planning.row_counts import StratumCount
@@ -107,14 +107,14 @@ def _check_values(
 ) -> None:
     values = read_values(group, items, origin)
     matrix, owners = values.matrix, values.per_row(np.arange(items.num_rows))
-    for at in np.flatnonzero(np.isinf(matrix))[:1].tolist():
-        row, feature = divmod(at, matrix.shape[1])
+    if (infinite := find_infinite(matrix)) is not None:
+        row, feature = divmod(int(infinite.argmax()), matrix.shape[1])
         harm = Notice(kind="infinite_values", message="", names=(group.label(feature),))
         if not is_accepted(harm, layout.job.accept):
             raise InputError(
                 f"column {group.label(feature)!r} is infinite in {origin(int(owners[row]))}, and "
                 "would load as an ordinary number. If the model overflows in float16, run it in "
-                "bfloat16; if that is padding, pass `mask`"
+                "bfloat16; if that is padding, pass `mask`; or add `accept: [infinite_values]`"
             )
     if fitted and values.missing is not None:
         # One row for each feature that is missing anywhere.

@@ -51,6 +51,13 @@ class StreamPacker:
         self._next_seed, self._on_commit = next_seed, on_commit
         self._begin()
 
+    def _begin(self) -> None:
+        self._name = self._token + secrets.token_hex(8)
+        self._segment: _OpenSegment | None = None
+        self._held: list[Rows] = []
+        self._rows = self._held_bytes = 0
+        self._began = 0.0
+
     def add(self, rows: Rows) -> None:
         self._began = self._began or time.monotonic()
         self._rows += rows.given.num_rows
@@ -73,13 +80,6 @@ class StreamPacker:
             self._pack().commit()
         self._on_commit(self._name, self._rows)
         self._begin()
-
-    def _begin(self) -> None:
-        self._name = self._token + secrets.token_hex(8)
-        self._segment: _OpenSegment | None = None
-        self._held: list[Rows] = []
-        self._rows = self._held_bytes = 0
-        self._began: float = 0
 
     def _pack(self) -> "_OpenSegment":
         self._segment = self._segment or _OpenSegment(self._pool, self._name, self._next_seed())

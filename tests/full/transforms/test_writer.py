@@ -60,7 +60,7 @@ def test_a_carried_bfloat16_column_loads_with_the_same_bits_in_each_framework(tm
         for batch in (
             next(ds.batches("train", len(every))),
             next(iter(ds.to_torch("train", len(every)))),
-            next(iter(ds.to_jax("train", len(every)))),
+            next(iter(ds.to_jax("train", len(every), pad_to={"some": 8}))),
             next(iter(ds.to_tensorflow("train", len(every)))),
         ):
             assert all("bfloat16" in str(batch[key].dtype) for key in ("x", "one", "some"))

@@ -37,8 +37,8 @@ def test_commands_loaders_lookups_and_draws_work_on_it(tmp_path, job):
     for command in ("inspect", "head", "verify", "prune"):
         outcome = run_cli(command, output)
         assert outcome.returncode == 0, outcome.stderr
-    for command in (("report", output, "--html", tmp_path / "r.html"), ("diff", output, drawn)):
-        assert run_cli(*command).stderr.count("error") == 0
+    assert run_cli("report", output, "--to", tmp_path / "r.html").returncode == 0
+    assert "mix.at" in run_cli("diff", output, drawn).stdout
     assert "hidden" in (tmp_path / "r.html").read_text()
 
 

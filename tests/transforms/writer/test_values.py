@@ -75,7 +75,7 @@ def test_a_mask_by_name_keeps_whole_rows_without_their_padding(job):
     del job["explode"]
     rows, mask = batch_of(range(30))
     with packmix.Writer(job) as writer:
-        with pytest.raises(JobError, match="mask={column: mask}"):
+        with pytest.raises(JobError, match=r"mask=\{column: mask"):
             writer.write(rows, mask)
         writer.write(rows, {"hidden": mask, "tokens": mask})
     found = stored(job["output"], by="text")
