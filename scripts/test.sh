@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets up what the tests need, then runs them: scripts/test.sh [--all | --lowest] [pytest arguments]
-# --all adds the tests of frameworks and servers, which need several GB of packages and Java.
+# --all adds the tests of frameworks and servers, which need several GB of packages, Java and Go.
 # With no arguments, the tests marked slow are left out.
 # --lowest runs the core tests on the lowest versions that setup.py allows.
 set -euo pipefail
@@ -25,6 +25,7 @@ if [[ $name == all ]]; then
   scripts/venv.sh airflow >/dev/null
 fi
 bin=$(scripts/venv.sh "$name")
+if [[ $name == all ]]; then scripts/prism.sh "$bin/python" >/dev/null; fi
 
 # Each process that a test starts would otherwise compile packmix again.
 unset PYTHONDONTWRITEBYTECODE

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .read import ReadBatches
     from .write import WriteShards
     from .write_draft import WriteDraft
+    from .write_pool import WritePool
 
 __all__ = [
     "FitCodecs",
@@ -18,6 +19,7 @@ __all__ = [
     "PackFeatures",
     "ReadBatches",
     "WriteDraft",
+    "WritePool",
     "WriteShards",
 ]
 
@@ -28,6 +30,7 @@ _MODULES = {
     "PackFeatures": "pack",
     "ReadBatches": "read",
     "WriteDraft": "write_draft",
+    "WritePool": "write_pool",
     "WriteShards": "write",
 }
 

@@ -48,9 +48,12 @@ def settings_of(job: Job) -> dict[str, Any]:
 
 
 def open_rank(
-    job: Job, name: str, rank: int, world_size: int, *, resume: bool, overwrite: bool
+    job: Job, name: str, rank: int, world_size: int, *, resume: bool | None, overwrite: bool
 ) -> RankState:
-    """Checks that the rank may be written, and takes it from any writer that had it."""
+    """Checks that the rank may be written, and takes it from any writer that had it.
+
+    `resume` is None for a pipeline, which has no way to.
+    """
     if not (isinstance(name, str) and name):
         raise JobError(f"a writer's `name` must be some text, not {name!r}")
     if resume and overwrite:
@@ -145,12 +148,13 @@ def _check_may_go_on(
     peers: Sequence[RankState],
     own: RankState | None,
     pool: WrittenPool | None,
-    resume: bool,
+    resume: bool | None,
 ) -> None:
     anew, rows = ", or pass overwrite=True to replace them", f"the rows of {name!r} in {output}"
     if not resume and own and not own.is_blank:
+        go_on = "" if resume is None else "resume=True to go on with it, "
         raise JobError(
-            f"{name!r} has been written to {output} before; pass resume=True to go on with it, "
+            f"{name!r} has been written to {output} before; pass {go_on}"
             "overwrite=True to replace its rows, or another `name` to add to the pool"
         )
     if pool and name in pool.segments and not peers:
