@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # A build's summary ends a log, so it lists only this many. `plan` and `inspect` list them all.
 _MOST_SOURCES_AFTER_BUILD = 40
+_BY_ROW = ("median row dB", "worst tenth dB", "summed dB")
+_MOST_SPLITS = 4
 _MOST_SOURCES_OF_STAGE = 4
 
 
@@ -94,12 +96,13 @@ def _curve(name: str, curve: GroupCurve) -> list[str]:
     unit = "frame" if curve.kind == "frames" else "row"
     title = f"{name}: {count_of(math.prod(curve.shape), 'value')} a {unit}, scheme {curve.scheme}"
     has_limits = any(point.passes is not None for point in curve.points)
+    has_rows = any(point.by_row for point in curve.points)
     rows = [
         (
             str(point.bits),
             f"{point.row_bytes:,}",
             point.scheme,
-            _decibels({"db": point.db, "squared_error": point.squared_error}),
+            *_decibels(point.model_dump() | dict(point.by_row or {}))[-3 if has_rows else -1 :],
             f"{point.rank_error:.4f}",
             _worst_feature(point.worst_feature, by_bits=curve.kind == "scalars"),
             format_bytes(point.output_bytes or 0),
@@ -107,7 +110,8 @@ def _curve(name: str, curve: GroupCurve) -> list[str]:
         )
         for point in curve.points
     ]
-    header = ["bits", f"bytes a {unit}", "scheme", "dB", "rank error", "worst feature", "output"]
+    header = ["bits", f"bytes a {unit}", "scheme", *(_BY_ROW if has_rows else ["dB"])]
+    header += ["rank error", "worst feature", "output"]
     lines = [title, *_table(header + ["limits"] * has_limits, rows)]
     if not curve.points:
         lines.append("Its scheme has no code for its missing values; set `missing: impute`.")
@@ -158,31 +162,39 @@ def _stages(mix: MixInfo, sources: Sequence[SourceInfo]) -> list[str]:
 
 
 def _features(metadata: Metadata) -> list[str]:
-    rows, choices = [], []
+    rows, losses, notes = [], [], []
     for name, feature in metadata.features.items():
-        splits = list(metadata.quality.get(name, {}).items())[:4]
-        loss = ", ".join(f"{split} {_decibels(figures)}" for split, figures in splits)
-        rank_error = max((figures.get("rank_error") or 0 for _, figures in splits), default=0)
         shape = "x".join(map(str, ("frames",) * (feature.kind == "frames") + feature.shape))
-        sizes = str(feature.bits), str(feature.row_bytes)
-        file_size = format_bytes(feature.codec.bytes)
-        rows.append((name, shape, feature.scheme, *sizes, loss, f"{rank_error:.3f}", file_size))
+        sizes = str(feature.bits), str(feature.row_bytes), format_bytes(feature.codec.bytes)
+        rows.append((name, shape, feature.scheme, *sizes))
+        for split, figures in list(metadata.quality.get(name, {}).items())[:_MOST_SPLITS]:
+            rank_error = f"{figures.get('rank_error') or 0:.3f}"
+            losses.append((name, split, *_decibels(figures), rank_error))
         if feature.reused_from:
             drift = metadata.pool.new_drift.get(name) if metadata.pool else None
             drifted = "" if drift is None else f"; the new rows' drift is {drift:.3f}"
-            choices.append(f"{name}: codec reused from build {feature.reused_from}{drifted}")
+            notes.append(f"{name}: codec reused from build {feature.reused_from}{drifted}")
         elif feature.choice:
-            choices.append(f"{name}: {feature.choice}")
-    header = ("packed group", "shape", "scheme", "bits", "bytes", "dB", "rank error", "codec file")
+            notes.append(f"{name}: {feature.choice}")
     for scheme in filter(keeps_order, dict.fromkeys(f.scheme for f in metadata.features.values())):
-        choices.append(f"{scheme} keeps order rather than magnitude, so judge it by rank error.")
-    return [*_table(header, rows), *choices]
+        notes.append(f"{scheme} keeps order rather than magnitude, so judge it by rank error.")
+    return [
+        *_table(("packed group", "shape", "scheme", "bits", "bytes", "codec file"), rows),
+        *[""] * bool(losses),
+        *_table(("quality of", "split", *_BY_ROW, "rank error"), losses),
+        *notes,
+    ]
 
 
-def _decibels(figures: Mapping[str, float | None]) -> str:
-    if (decibels := figures.get("db")) is not None:
-        return f"{decibels:.1f}"
-    return "exact" if figures.get("squared_error") == 0 else "n/a"
+def _decibels(figures: Mapping[str, float | None]) -> list[str]:
+    """Spells the figures of `_BY_ROW`. Scalar columns, and older builds, have only the last."""
+    by_row = [
+        "-" if key not in figures else "exact" if figures[key] is None else f"{figures[key]:z.1f}"
+        for key in ("median_db", "worst_tenth_db")
+    ]
+    if (summed := figures.get("db")) is not None:
+        return [*by_row, f"{summed:z.1f}"]
+    return [*by_row, "exact" if figures.get("squared_error") == 0 else "n/a"]
 
 
 def _sources(sources: Sequence[SourceInfo], most: int) -> list[str]:

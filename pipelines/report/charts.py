@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from packmix.schemas.stored.metadata import ROW_SHARES, RowLoss
 from packmix.schemas.stored.quality_report import Distribution
 
 from .numbers import number
@@ -152,6 +153,28 @@ def cumulative(found: Distribution, drift: bool = False) -> Chart:
         ],
         "Share of values below" + (", with the tails compressed" if stretched else ""),
     )
+
+
+def row_spread(rows: RowLoss | None, summed: float | None) -> Chart | None:
+    """Plots rows' decibels from the worst to the best, beside the summed figure."""
+    points = zip(ROW_SHARES, rows.spread, strict=False) if rows else ()
+    if len(known := [(100 * share, db) for share, db in points if db is not None]) < 2:
+        return None
+    frame, (shares, dbs) = _SMALL, np.array(known).T
+    every = [*dbs, *([] if summed is None else [summed])]
+    x = _Axis(0, 100, frame.left, frame.right)
+    y = _Axis(min(every) - 1, max(every) + 1, frame.bottom, frame.top)
+    marked = np.isin(shares.round(), [10, 50])
+    series = (
+        [Series("natural line", _line(x([0, 100]), y([summed] * 2)))] if summed is not None else []
+    )
+    series += [Series("decoded line", _line(x(shares), y(dbs)))]
+    series += [Series("built dots", _dots(x(shares[marked]), y(dbs[marked])))]
+    caption = "dB, by the share that keeps less" + ". The rest are lossless" * (
+        len(dbs) < len(ROW_SHARES)
+    )
+    x_ticks = x.ticks([0, 25, 50, 75, 100], 30, "%")
+    return Chart(frame, x_ticks, y.ticks(y.round_values(), 16), series, caption)
 
 
 def share_scatter(natural: Doubles, target: Doubles, achieved: Doubles) -> Chart:

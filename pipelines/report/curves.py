@@ -43,12 +43,15 @@ def describe_curve(
     own_db, own_rank = (train.db, train.rank_error) if train else (None, None)
     own_bits = train.worst_feature.kept_bits if train and train.worst_feature else None
     by_bytes = f"by bytes a {'frame' if info.kind == 'frames' else 'row'}"
-    signals = {"decoded": [point.db for point in points]}
+    signals, signal = {"decoded": [point.db for point in points]}, "Signal"
+    if any(point.by_row for point in points):
+        signals["decoded"] = [each.by_row.median_db if each.by_row else None for each in points]
+        own_db, signal = train.median_db if train else None, "The median's signal"
     # Among columns of every scale and tail, the lowest decibels say little.
     if info.kind != "scalars":
         signals["fitted"] = [each.db if each else None for each in worst]
     charts = [
-        rate_curve(sizes, signals, (size, own_db), f"Signal in dB, {by_bytes}"),
+        rate_curve(sizes, signals, (size, own_db), f"{signal} in dB, {by_bytes}"),
         rate_curve(
             sizes,
             {"decoded": [point.rank_error for point in points]},

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from packmix.schemas.stored.metadata import FeatureInfo, Metadata, RatePoint
@@ -15,7 +16,7 @@ from packmix.schemas.stored.quality_report import (
     ValueLoss,
 )
 
-from .charts import Chart, cumulative, histogram
+from .charts import Chart, cumulative, histogram, row_spread
 from .curves import Curve, describe_curve
 
 L = TypeVar("L", bound=Loss)
@@ -55,6 +56,12 @@ class GroupSection:
     losses: dict[str, SplitQuality]
     details: list[SplitDetail]
     curve: Curve | None
+
+    @cached_property
+    def spreads(self) -> dict[str, Chart]:
+        """How the rows' decibels are spread, for each split that has some to draw."""
+        charts = {each.name: row_spread(each.loss.by_row, each.loss.db) for each in self.details}
+        return {name: chart for name, chart in charts.items() if chart}
 
 
 def describe_groups(

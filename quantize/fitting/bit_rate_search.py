@@ -13,10 +13,18 @@ from packmix.schemas.stored.metadata import RatePoint
 
 from ..codec import Codec, NoMissingCodeError
 from ..groups import FeatureGroup
-from ..quality.evaluation import RANK, SQUARED, Evaluation, decibels, evaluate_samples
-from ..quality.large_rows import SplitTails
+from ..quality.evaluation import (
+    RANK,
+    Evaluation,
+    Tail,
+    decibels,
+    evaluate_samples,
+    round_trip,
+    squared_distances,
+)
+from ..quality.large_rows import RowSizes, SplitTails
 from ..quality.limits import limits_set
-from ..schemes.fit_statistics import FitStatistics
+from ..schemes.fit_statistics import EvalSample, FitStatistics
 from ..schemes.scheme import TooFewBitsError, scheme_named
 from .selector import FitResult, hold_out
 
@@ -31,6 +39,8 @@ _MARGIN_DB = 0.1
 _DB_PER_NEPER = 10 / math.log(10)
 _SPLIT_VALUES = 1 << 20
 _LEAST_SPLIT_ROWS = 1024
+# Times the mean squared length.
+_HUGE = 4
 
 
 class BitRateSearch:
@@ -39,6 +49,7 @@ class BitRateSearch:
     Args:
         fit: Fits a finished codec to statistics.
         other_splits: The rows and blocks of each. Limits are checked on them, but none is fitted.
+        tails: The largest rows of train and of those splits.
     """
 
     def __init__(
@@ -110,7 +121,7 @@ class BitRateSearch:
             codec.encode_matrix(self._row_with_missing[None])
         except (TooFewBitsError, NoMissingCodeError):
             return None
-        held_out, *splits = evaluate_samples(codec, self._train, self._held_out, *self._splits)
+        held_out, *splits = self._evaluations(codec)
         passes = None
         if self._group.quality.bound_precision:
             # A small held-out sample gets a narrower margin, as all of train is then checked too.
@@ -126,28 +137,53 @@ class BitRateSearch:
             row_bytes=codec.row_bytes,
             scheme=codec.scheme,
             db=round(db, 3) if math.isfinite(db) else None,
+            by_row=held_out.row_loss(),
             squared_error=float(f"{squared_error:.5g}"),
             rank_error=float(f"{rank_error:.5g}"),
             worst_feature=held_out.features.worst(self._group.label),
             passes=passes,
         )
 
+    def _evaluations(self, codec: Codec) -> list[Evaluation]:
+        """Evaluates the held-out rows, and then each split's sample, with its largest rows."""
+        found = evaluate_samples(codec, self._train, self._held_out, *self._splits)
+        for at, split in enumerate([-1, *sorted({-1, *self._tails.rows})]):
+            held, own = self._tails.large.held.get(split), found[at]
+            if held is None or not len(own.original):
+                continue
+            rows = self._tails.rows[split]
+            plain = len(own.original) / rows
+            # Those rows may have been fitted on, so only huge ones stand in for held-out rows.
+            least = plain if at else max(plain, _HUGE * self._tails.MOST / rows)
+            if (used := (chances := held.chances(held.sizes)) > least).any():
+                decoded = round_trip(codec, self._train, EvalSample(held.rows[used]))
+                replaces = held.chances(RowSizes().exact(own.original)) > least
+                tail = Tail(held.rows[used], decoded, chances[used], replaces)
+                found[at] = replace(own, weights=own.weights / plain).with_tail(tail)
+        return found
+
     def _meets_limits(
         self, codec: Codec, evaluation: Evaluation, standard_errors: float = _STANDARD_ERRORS
     ) -> bool:
         """Checks each figure that bits decide, made worse by its margin for sampling error."""
 
-        def margin(by_row: Doubles) -> float:
-            """The share by which another sample's mean might differ from this one's."""
-            spread = by_row.std() / by_row.mean() / math.sqrt(len(by_row)) if by_row.any() else 0
-            return float(standard_errors * spread) + _MARGIN_DB / _DB_PER_NEPER
-
         if not len(rows := evaluation.original):
             return True
+
+        def margin(terms: Doubles) -> float:
+            """The share by which another sample's sum might differ. The tail's terms come last."""
+            plain, large = np.split(terms, [len(rows)])
+            variance = plain.var() * len(plain)
+            if len(large) and evaluation.tail:
+                variance += (np.square(large) * (1 - evaluation.tail.chances)).sum()
+            spread = math.sqrt(variance) / terms.sum() if terms.any() else 0
+            return float(standard_errors * spread) + _MARGIN_DB / _DB_PER_NEPER
+
         by_row, features = evaluation.by_row, evaluation.features
         variance, squared_error, rank_error = evaluation.means()
-        centred = np.nan_to_num(rows - self._train.ordered.centre, posinf=0, neginf=0)
-        db_margin = math.hypot(margin(by_row[SQUARED]), margin(np.square(centred).sum(axis=1)))
+        original, decoded, weights = evaluation.summed_rows()
+        ends = decoded, self._train.ordered.centre
+        db_margin = math.hypot(*(margin(weights * squared_distances(original, x)) for x in ends))
         # One feature has far fewer values than the group. A lossless one needs no margin.
         feature_margin = standard_errors * np.sqrt(2 / np.maximum(features.sample_sizes, 1))
         feature_margin[features.db == np.inf] = 0
@@ -161,6 +197,10 @@ class BitRateSearch:
             "rank_error": rank_error * (1 + margin(by_row[RANK])),
             "saturated_share": saturated.mean() * (1 + margin(saturated)),
         }
+        # The median of another sample might lie at this rank of this one.
+        lower = max(0.5 - standard_errors / 2 / math.sqrt(len(rows)), 0)
+        if (median := evaluation.row_quantiles([lower])) is not None:
+            figures["median_db"] = median - _MARGIN_DB
         return not any(
             limit.figure in figures and limit.is_broken(figures[limit.figure], bound)
             for limit, bound in limits_set(self._group.quality)

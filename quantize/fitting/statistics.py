@@ -205,7 +205,7 @@ class GroupStatistics:
         self._source_rows = source_rows
         # By width, which the train rows may not have shown yet, and frames in a block.
         self._other_splits: dict[tuple[int, int], StratifiedSample] = {}
-        # Gathered only for a limit in decibels. Train is split -1.
+        # Gathered only for a search for bits. Train is split -1.
         self.tails = SplitTails()
         self.rows = 0
         # The type of the first column's values.
@@ -232,7 +232,7 @@ class GroupStatistics:
         sources = batch.column(SOURCE).to_numpy().astype(np.int64) if has_sources else None
         labels = None if (label := self.group.label_column) is None else batch.column(label)
         self._started().add(values, keys := values.keys(row_keys), sources, labels)
-        if self.group.quality.bound_decibels:
+        if self.group.finds_bits:
             self.tails.add(values.matrix, np.full(len(keys), -1), keys)
 
     def add_other_splits(
@@ -244,7 +244,7 @@ class GroupStatistics:
             return
         splits, keys, width = values.per_row(splits), values.keys(row_keys), math.prod(values.shape)
         self._sample_of_others(width, 1).offer(splits, keys, values.matrix)
-        if self.group.quality.bound_decibels:
+        if self.group.finds_bits:
             self.tails.add(values.matrix, splits, keys)
         if (frames := _block_frames(self.group, width)) > 1 and values.frames is not None:
             starts = block_starts(values.frames, frames)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from packmix.kernels.arrays import (
     squared_lengths,
     transposed,
 )
+from packmix.schemas.stored.metadata import ROW_SHARES, RowLoss
 
 from ..blas import one_blas_thread
 from ..codec import Codec
@@ -34,6 +36,17 @@ _FAR = 16
 _STEP_VALUES = 1 << 17
 
 
+class Tail(NamedTuple):
+    """Large rows that were sampled by their size, and stand for their like in a split's sums."""
+
+    original: Floats
+    decoded: Floats
+    # The chance that each had of being sampled.
+    chances: Doubles
+    # The rows of the plain sample that they stand for instead.
+    replaces: Bools
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """One split's losses. Only the values that are finite before and after packing count."""
@@ -48,6 +61,48 @@ class Evaluation:
     variances: Doubles
     bits: Doubles
     is_scalars: bool
+    # If there is one, variances and squared errors by feature include it.
+    tail: Tail | None = None
+
+    def with_tail(self, tail: Tail) -> Self:
+        if not len(tail.original):
+            return self
+        own = replace(self, tail=tail)
+        original, decoded, weights = own.summed_rows()
+        original = np.where(np.isfinite(decoded), original, np.nan)
+        sums = self.by_feature.copy()
+        sums[SQUARED] = sums[COUNT] * _moments(original, decoded, weights)[1]
+        mean = as_float32(_moments(original, np.zeros(original.shape[1]), weights)[0])
+        variances = _moments(original, mean, weights)[1]
+        return replace(
+            own, by_feature=sums, variances=variances if variances.any() else self.variances
+        )
+
+    def summed_rows(self) -> tuple[Floats, Floats, Doubles]:
+        """Returns the original and decoded rows that sums rest on, and their weights."""
+        if (tail := self.tail) is None:
+            return self.original, self.decoded, self.weights
+        return (
+            np.concatenate([self.original, tail.original]),
+            np.concatenate([self.decoded, tail.decoded]),
+            np.concatenate([self.weights * ~tail.replaces, 1 / tail.chances]),
+        )
+
+    @cached_property
+    def row_dbs(self) -> Doubles:
+        return row_decibels(self.original, self.decoded, self.weights)
+
+    def row_quantiles(self, shares: Sequence[float] | Doubles) -> Doubles | None:
+        """Returns None for scalar columns, whose scales differ, and if no row has a signal."""
+        if self.is_scalars or not (known := ~np.isnan(self.row_dbs)).any():
+            return None
+        return weighted_quantiles(self.row_dbs[known], self.weights[known], np.asarray(shares))
+
+    def row_loss(self, *, with_spread: bool = False) -> RowLoss | None:
+        if (found := self.row_quantiles([0.5, 0.1, *(ROW_SHARES if with_spread else ())])) is None:
+            return None
+        median, tenth, *spread = (round(db, 3) if db < math.inf else None for db in found.tolist())
+        return RowLoss(median_db=median, worst_tenth_db=tenth, spread=tuple(spread))
 
     @property
     def measured(self) -> Bools:
@@ -88,11 +143,7 @@ def evaluate(
         values[~finite] = results[~finite] = 0
         measures = np.zeros((3, *values.shape))
         measures[COUNT], measures[SQUARED] = finite, np.square(values - results)
-        for at, (kept, out) in enumerate(zip(finite, measures[RANK], strict=True), features.start):
-            if kept.all():
-                out[:] = rank_errors(before[at], after[at], weights)
-            elif kept.any():
-                out[kept] = rank_errors(before[at, kept], after[at, kept], weights[kept])
+        measures[RANK] = rank_errors(before[features], after[features], weights * finite)
         by_row += measures.sum(axis=1)
         for index, part in enumerate(splits):
             # einsum, unlike BLAS, adds in one order whatever the thread count.
@@ -151,13 +202,13 @@ def row_decibels(original: Floats, decoded: Floats, weights: Doubles | None = No
     if not len(original):
         return np.empty(0)
     weights = np.ones(len(original)) if weights is None else weights
-    mass = np.cumsum(weights)
-    few = mass.searchsorted((np.arange(_MEDIAN_ROWS) + 0.5) / _MEDIAN_ROWS * mass[-1])
+    mass, count = np.cumsum(weights), min(_MEDIAN_ROWS, len(original))
+    few = mass.searchsorted((np.arange(count) + 0.5) / count * mass[-1])
     median = OrderedSample.of(original[few]).centre
-    distances = _squared_distances(original, median)
+    distances = squared_distances(original, median)
     is_near = distances <= _FAR * weighted_quantiles(distances, weights, np.array([0.5]))
     centre = median + _moments(original, median, weights * is_near)[0]
-    signal, error = _squared_distances(original, centre), _squared_distances(original, decoded)
+    signal, error = squared_distances(original, centre), squared_distances(original, decoded)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(signal > 0, 10 * np.log10(signal / error), np.nan)
 
@@ -172,7 +223,8 @@ def _differences(rows: Floats, others: Array) -> Iterator[tuple[slice, Doubles, 
         yield part, apart, finite
 
 
-def _squared_distances(rows: Floats, others: Array) -> Doubles:
+def squared_distances(rows: Floats, others: Array) -> Doubles:
+    """Returns each row's, from one point or from its own of `others`, over the finite values."""
     distances = np.empty(len(rows))
     for part, apart, _ in _differences(rows, others):
         distances[part] = squared_lengths(apart)

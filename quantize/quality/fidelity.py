@@ -4,18 +4,28 @@ Equal-mass buckets of `b` bits leave `2**-b` of the rank error that one level wo
 ratio of those two errors says how many bits any codec is worth, whatever the scale or the tails.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from packmix.kernels.arrays import FLOAT32_MAX, Array, Bools, Counts, Doubles, Floats
+from packmix.kernels.arrays import (
+    FLOAT32_MAX,
+    TILE_VALUES,
+    Array,
+    Bools,
+    Counts,
+    Doubles,
+    Floats,
+    slices,
+)
 from packmix.schemas.stored.metadata import WorstFeature
 
 from ..summaries.ordered import OrderedSample
 from ..summaries.sentinels import LEAST_REPEATS, RARE_SHARE, Sentinels
-from .ranks import rank_errors, sort_keys, weighted_quantiles
+from .ranks import rank_errors, sort_keys, weighted_medians
 
 # A feature or source is lost if it keeps under this share of what its bits allow.
 _LOST_SHARE = 3 / 8
@@ -32,6 +42,8 @@ _NARROWER_BITS = 0.5
 # beside the median feature's and in itself, so that a ratio beside large amounts is not dead.
 _DEAD_SHARE, _DEAD_SPREAD = 1e-5, 1e-6
 _FEATURES_FOR_EACH_DEAD = 32
+# A few very wide rows are not searched for sentinels: every feature would need a closer look.
+_FEW_ROWS, _MANY_FEATURES = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,9 @@ class EffectiveBits:
 
     def shortfall(self, share: float) -> Doubles:
         """How far `kept / allowed` falls below `share`, beyond what sampling could explain."""
-        at_best = self.kept + _STANDARD_ERRORS / np.sqrt(np.maximum(self.sample_sizes, 1))
+        # The more there are, the further the unluckiest one falls.
+        errors = max(_STANDARD_ERRORS, math.sqrt(2 * math.log(max(len(self.kept), 1))))
+        at_best = self.kept + errors / np.sqrt(np.maximum(self.sample_sizes, 1))
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.asarray(np.fmax(share - at_best / self.allowed, 0))
 
@@ -86,38 +100,21 @@ class FeatureFidelity(EffectiveBits):
     ) -> Self:
         """`errors` holds each feature's mean squared error, and then its mean rank error."""
         sample = OrderedSample.of(original)
-        sentinels = Sentinels.of(sample)
+        is_searched = is_scalars or len(original) >= _FEW_ROWS or len(bits) <= _MANY_FEATURES
+        sentinels = Sentinels.of(OrderedSample(sample.values, sample.counts * is_searched))
         with np.errstate(divide="ignore", invalid="ignore"):
             signal, ratio = variances / errors[0], _ONE_LEVEL_RANK_ERROR / errors[1]
         sample_sizes, own_codes = sample.counts.astype(np.float64), np.zeros(len(bits))
         inexact, is_sparse = np.zeros(len(bits), bool), sentinels.is_sparse
-        for at in np.flatnonzero(sentinels.marked | (sentinels.frequent_share > 0)).tolist():
-            finite = np.isfinite(original[:, at]) & np.isfinite(decoded[:, at])
-            values, results = original[finite, at], decoded[finite, at]
-            is_sentinel = (values < sentinels.low[at]) | (values > sentinels.high[at])
-            is_frequent = values == sentinels.frequent[at]
-            is_marked = sentinels.sentinel_share[at] >= RARE_SHARE
-            distances = np.abs(values - values.clip(sentinels.low[at], sentinels.high[at]))
-            stays_apart = np.abs(values - results) < distances / 2
-            for special, is_kept in (
-                (is_sentinel & ~is_frequent & is_marked, stays_apart),
-                (is_frequent & (is_sparse | is_sentinel), values == results),
-            ):
-                if special.sum() >= max(RARE_SHARE * len(values), LEAST_REPEATS):
-                    inexact[at] |= is_kept[special].mean() < 0.5
-            ordinary = ~is_sentinel & ~is_frequent
-            if not _varies(values[ordinary]):
-                ordinary = ~is_sentinel
-            if _varies(values[ordinary]):
-                own_codes[at] = is_marked or (is_frequent & ~ordinary).any()
-                ratio[at], own_signal = _ratios(
-                    values[ordinary], results[ordinary], weights[finite][ordinary]
-                )
-                signal[at], sample_sizes[at] = min(signal[at], own_signal), ordinary.sum()
-            if bits[at] < 2 and own_codes[at] and (sentinels.frequent[at] == 0 or not is_marked):
-                # No code is left for the others, but they must still differ from the frequent one.
-                whole = _ratios(values, results, weights[finite])[0]
-                ratio[at], own_codes[at] = min(whole, 2 ** bits[at]), 0
+        special = np.flatnonzero(sentinels.marked | (sentinels.frequent_share > 0))
+        for part in slices(len(special), TILE_VALUES // max(len(original), 1)):
+            at = special[part]
+            own = Sentinels(*(each[at, None] for each in vars(sentinels).values()))
+            found = _Ordinary.of(original.T[at], decoded.T[at], weights, own, bits[at], is_sparse)
+            inexact[at], own_codes[at] = found.inexact, found.own_code
+            ratio[at] = np.where(np.isnan(found.ratio), ratio[at], found.ratio)
+            signal[at] = np.fmin(signal[at], found.signal)
+            sample_sizes[at] = np.where(found.size > 0, found.size, sample_sizes[at])
         # A feature with such a code may also spend one on missing values.
         allowed = np.log2(np.maximum(2**bits - own_codes * (1 + (bits > 1)), 1))
         # A handful of values, in this sample or the fitted one, has only so many ranks to keep.
@@ -140,8 +137,59 @@ class FeatureFidelity(EffectiveBits):
         return WorstFeature(name=label(at), db=db, kept_bits=round(float(self.kept[at]), 3))
 
 
-def _varies(values: Floats) -> bool:
-    return bool(len(values) and values.min() < values.max())
+class _Ordinary(NamedTuple):
+    """What features that have sentinels or a frequent value keep of their other values."""
+
+    # As `_ratios` gives them, and how many values they rest on. NaN and 0 if those do not vary.
+    ratio: Doubles
+    signal: Doubles
+    size: Counts
+    # Whether the special values take a code, and whether they decode wrongly.
+    own_code: Bools
+    inexact: Bools
+
+    @classmethod
+    def of(
+        cls,
+        values: Floats,
+        results: Floats,
+        weights: Doubles,
+        sentinels: Sentinels,
+        bits: Doubles,
+        is_sparse: bool,
+    ) -> Self:
+        """Takes `[features, rows]`, and `sentinels` as `[features, 1]`."""
+        finite = np.isfinite(values) & np.isfinite(results)
+        values, results = np.where(finite, values, 0), np.where(finite, results, 0)
+        is_sentinel = finite & ((values < sentinels.low) | (values > sentinels.high))
+        is_frequent = finite & (values == sentinels.frequent)
+        is_marked = sentinels.sentinel_share[:, 0] >= RARE_SHARE
+        with np.errstate(over="ignore"):
+            distances = np.abs(values - values.clip(sentinels.low, sentinels.high))
+            stays_apart = np.abs(values - results) < distances / 2
+        inexact = np.zeros(len(values), bool)
+        least = np.maximum(RARE_SHARE * finite.sum(axis=1), LEAST_REPEATS)
+        for special, is_kept in (
+            (is_sentinel & ~is_frequent & is_marked[:, None], stays_apart),
+            (is_frequent & (is_sparse | is_sentinel), values == results),
+        ):
+            count = special.sum(axis=1)
+            inexact |= (count >= least) & (2 * (special & is_kept).sum(axis=1) < count)
+        real = finite & ~is_sentinel
+        ordinary = real & ~(is_frequent & _varies(values, real & ~is_frequent)[:, None])
+        varies = _varies(values, ordinary)
+        own_code = varies & (is_marked | (is_frequent & ~ordinary).any(axis=1))
+        ratio, signal = np.where(varies, _ratios(values, results, weights * ordinary), np.nan)
+        # No code is left for the others, but they must still differ from the frequent one.
+        if (full := (bits < 2) & own_code & ((sentinels.frequent[:, 0] == 0) | ~is_marked)).any():
+            whole = _ratios(values[full], results[full], weights * finite[full])[0]
+            ratio[full] = np.minimum(whole, 2 ** bits[full])
+        return cls(ratio, signal, ordinary.sum(axis=1) * varies, own_code & ~full, inexact)
+
+
+def _varies(values: Floats, counted: Bools) -> Bools:
+    least = values.min(axis=1, where=counted, initial=np.inf)
+    return np.asarray(least < values.max(axis=1, where=counted, initial=-np.inf))
 
 
 def _dead(variances: Doubles) -> Bools:
@@ -150,19 +198,21 @@ def _dead(variances: Doubles) -> Bools:
     return np.asarray(dead & (dead.sum() * _FEATURES_FOR_EACH_DEAD <= len(variances)))
 
 
-def _ratios(values: Floats, decoded: Floats, weights: Doubles) -> tuple[float, float]:
+def _ratios(values: Floats, decoded: Floats, weights: Doubles) -> Doubles:
     """Returns how many times one level's rank error, and its squared error, exceed the codec's."""
-    median = weighted_quantiles(values, weights, np.array([0.5])).astype(np.float32)
+
+    def total(each: Array) -> Doubles:
+        return np.asarray(np.einsum("fr,fr->f", each, weights))
+
     wide = values.astype(np.float64)
-    errors = [
-        rank_errors(values, median.repeat(len(values)), weights),
-        rank_errors(values, decoded, weights),
-        np.square(wide - np.average(wide, weights=weights)),
-        np.square(wide - decoded),
-    ]
-    sums = [float((each * weights).sum()) for each in errors]
-    by_rank, by_square = (sums[k] / sums[k + 1] if sums[k + 1] else np.inf for k in (0, 2))
-    return by_rank, by_square
+    mean = total(wide) / np.maximum(weights.sum(axis=1), 1e-300)
+    by_one_level, by_codec = (
+        np.array([total(rank_errors(values, level, weights)), total(np.square(wide - exact))])
+        for level, exact in ((weighted_medians(values, weights), mean[:, None]), (decoded, decoded))
+    )
+    ratios: Doubles = np.full_like(by_codec, np.inf)
+    np.divide(by_one_level, by_codec, ratios, where=by_codec > 0)
+    return ratios
 
 
 def effective_bits_by_source(

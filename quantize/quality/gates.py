@@ -12,7 +12,7 @@ from .concerns import real_drift
 from .limits import limits_set
 
 _MOST_LINES = 12
-_GAIN_PER_BIT = {"db": 6.02, "ordinary_db": 6.02, "kept_bits": 1}
+_GAIN_PER_BIT = {"db": 6.02, "median_db": 6.02, "ordinary_db": 6.02, "kept_bits": 1}
 
 
 class LimitsError(QualityError):
@@ -70,8 +70,9 @@ def _failures(loss: SplitQuality, limits: QualityLimits) -> Iterator[tuple[str, 
             figures = [(getattr(each, figure), each.name) for each in loss.features]
             found, worst = min((f for f in figures if f[0] is not None), default=(None, ""))
         else:
-            found, worst = getattr(loss, figure), _worst_feature(loss, figure)
-            rule += f" (worst in {worst!r})"
+            found, worst = getattr(loss, figure), ""
+            if figure != "median_db":
+                rule += f" (worst in {_worst_feature(loss, figure)!r})"
         if found is None:
             if figure == "db" and loss.squared_error:
                 yield f"constant values decode inexactly, which fails {rule}", 0

@@ -83,7 +83,7 @@ class Held(NamedTuple):
 
     def chances(self, sizes: Doubles) -> Doubles:
         """Returns the chance that a row of each size had of being held."""
-        return np.where(sizes > 0, np.minimum(np.maximum(sizes, 1e-300) * self.limit, 1), 0)
+        return np.minimum(sizes * self.limit, 1) if self.limit < np.inf else np.sign(sizes)
 
 
 class LargeRows:
@@ -140,11 +140,11 @@ def _shares(keys: Keys) -> Doubles:
 class SplitTails:
     """What `bits: auto` knows of each split beyond its sample: its rows, and the largest."""
 
-    _MOST = 64
+    MOST = 64
 
     def __init__(self) -> None:
         self.rows: dict[int, int] = {}
-        self.large = LargeRows(self._MOST)
+        self.large = LargeRows(self.MOST)
 
     def add(self, matrix: Array, splits: Counts, keys: Keys) -> None:
         for split, count in zip(*np.unique(splits, return_counts=True), strict=True):

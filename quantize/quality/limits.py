@@ -26,6 +26,7 @@ class Limit(NamedTuple):
 
 
 LIMITS = (
+    Limit("min_db", "median_db", "the median row's {found:g} dB is under"),
     Limit("min_db", "db", "{found:g} dB is under"),
     Limit("min_feature_db", "ordinary_db", "{worst!r} keeps {found:z.3g} dB, under", True),
     Limit("min_feature_bits", "kept_bits", "{worst!r} keeps {found:z.3g} bits, under", True),

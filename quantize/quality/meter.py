@@ -19,6 +19,7 @@ from ..schemes.scheme import scheme_named
 from ..summaries.sample import StratifiedSample, fair_share, key_limit
 from ..values import Origin, read_values
 from .counts import MISSING, SATURATED, ValueCounts, stratum_ids
+from .large_rows import LargeRows, RowSizes
 from .sampled import sampled_rows, sampled_width
 from .scorecard import summarize_splits
 
@@ -26,6 +27,8 @@ _SAMPLE_VALUES = 1 << 20
 _MOST_SAMPLE_VALUES = 1 << 23
 _MOST_SAMPLE_ROWS = 1 << 17
 _ROWS_PER_STRATUM = 16
+# Each split's large rows are this share of the sample, within these bounds.
+_LARGE_SHARE, _LARGE_ROWS = 1 / 8, (8, 128)
 
 
 class Measurements:
@@ -35,6 +38,8 @@ class Measurements:
         self._sample_rows = sample_rows
         self.counts = ValueCounts(width)
         self.sample = StratifiedSample(sample_rows)
+        # Tagged by stratum.
+        self.large = LargeRows(int(np.clip(sample_rows * _LARGE_SHARE, *_LARGE_ROWS)))
 
     def emptied(self) -> "Measurements":
         return Measurements(self.counts.width, self._sample_rows)
@@ -42,6 +47,7 @@ class Measurements:
     def merge(self, other: Self) -> None:
         self.counts.merge(other.counts)
         self.sample.merge(other.sample)
+        self.large.merge(other.large)
 
 
 class QualityMeter:
@@ -65,6 +71,7 @@ class QualityMeter:
         most = min(_MOST_SAMPLE_VALUES // sampled_width(feature.codec), _MOST_SAMPLE_ROWS)
         size = min(sample_rows or size, most)
         self.measurements = Measurements(width, size)
+        self._sizes = RowSizes.beyond(feature.drift_baseline)
         self._key_limits = None
         if stratum_rows is not None:
             self._key_limits = key_limit(fair_share(stratum_rows, size), stratum_rows)
@@ -94,14 +101,18 @@ class QualityMeter:
             limits = None if limits is None else values.per_row(limits[split, source])
             chosen = sample.select(strata, keys, limits)
             sample.add(strata[chosen], keys[chosen], sampled_rows(codec, values, packed, chosen))
+            large, splits = self.measurements.large, values.per_row(split)
+            if len(chosen := large.select(self._sizes, values.matrix, splits, keys)):
+                rows = sampled_rows(codec, values, packed, chosen)
+                sizes = self._sizes.exact(rows[:, : codec.width])
+                large.add(splits[chosen], keys[chosen], sizes, strata[chosen], rows)
         return packed
 
     def merge(self, other: Self | Measurements) -> None:
         self.measurements.merge(other if isinstance(other, Measurements) else other.measurements)
 
     def summarize(self, split_names: Sequence[str], source_names: Sequence[str]) -> FeatureQuality:
-        codec = self.feature.codec
-        counts, sample = self.measurements.counts, self.measurements.sample
+        codec, own = self.feature.codec, self.measurements
         return FeatureQuality(
             kind=self.feature.group.kind,
             fingerprint=self.feature.fingerprint,
@@ -112,6 +123,12 @@ class QualityMeter:
             reused=self.reused,
             imputed=codec.imputed is not None,
             splits=summarize_splits(
-                self.feature, counts, sample, split_names, source_names, self.reused
+                self.feature,
+                own.counts,
+                own.sample,
+                own.large,
+                split_names,
+                source_names,
+                self.reused,
             ),
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packmix.kernels.arrays import Array, Counts
+from packmix.kernels.arrays import Array, Counts, Doubles
 from packmix.schemas.stored.quality_report import Distribution, SourceLoss, SplitQuality, ValueLoss
 
 from ..feature import FittedGroup
@@ -24,8 +24,18 @@ from .counts import (
     ValueCounts,
     split_and_source,
 )
-from .evaluation import Evaluation, decibels, evaluate, mean_errors
+from .evaluation import (
+    COUNT,
+    RANK,
+    Evaluation,
+    Tail,
+    decibels,
+    evaluate,
+    mean_errors,
+    squared_distances,
+)
 from .fidelity import effective_bits_by_source
+from .large_rows import LargeRows, RowSizes
 from .ranks import weighted_quantiles
 from .sampled import original_and_decoded, sampled_width
 
@@ -42,6 +52,7 @@ def summarize_splits(
     feature: FittedGroup,
     counts: ValueCounts,
     sample: StratifiedSample,
+    large: LargeRows,
     split_names: Sequence[str],
     source_names: Sequence[str],
     reused: bool,
@@ -52,15 +63,28 @@ def summarize_splits(
     places = np.searchsorted(counts.strata, strata)
     sampled = np.bincount(places, minlength=len(counts.strata))
     weights = (counts.by_stratum[:, VECTORS] / np.maximum(sampled, 1))[places]
+    chances = sampled / np.maximum(counts.by_stratum[:, VECTORS], 1)
     splits = sorted(counts.by_feature)
     split_of, source_of = split_and_source(counts.strata)
     parts = [slice(*np.searchsorted(split_of[places], [split, split + 1])) for split in splits]
     is_scalars, variances = feature.group.kind == "scalars", feature.drift_baseline.variances
     evaluations = evaluate(codec, original, decoded, weights, parts, lambda: variances, is_scalars)
-    summaries = {}
-    for split, evaluation in zip(splits, evaluations, strict=True):
+    summaries, sizes = {}, RowSizes.beyond(feature.drift_baseline)
+    for split, part, evaluation in zip(splits, parts, evaluations, strict=True):
         own = split_of == split
-        sources = source_of[own], counts.by_stratum[own], sampled[own]
+        owners = np.repeat(np.arange(own.sum()), sampled[own])
+        if held := large.held.get(split):
+            # A row counts through whichever sample was the likelier to hold it.
+            tagged, own_chances = (
+                np.searchsorted(counts.strata[own], held.tags),
+                held.chances(held.sizes),
+            )
+            if (used := own_chances > chances[own][tagged]).any():
+                replaces = held.chances(sizes.exact(original[part])) > chances[places[part]]
+                rows = original_and_decoded(codec, held.rows[used])
+                evaluation = evaluation.with_tail(Tail(*rows, own_chances[used], replaces))
+                owners = np.concatenate([owners, tagged[used]])
+        sources = source_of[own], counts.by_stratum[own], sampled[own], owners
         card = _Scorecard(feature, evaluation, counts.by_feature[split], *sources)
         summaries[split_names[split]] = card.summarize(source_names, reused, len(splits))
     return summaries
@@ -77,6 +101,8 @@ class _Scorecard:
     sources: Counts
     source_counts: Counts
     source_sampled: Counts
+    # The source, by its place among those, of each of the evaluation's `summed_rows`.
+    owners: Counts
 
     def summarize(self, source_names: Sequence[str], reused: bool, splits: int) -> SplitQuality:
         width, evaluation = self.feature.codec.width, self.evaluation
@@ -129,6 +155,7 @@ class _Scorecard:
             rows=int(totals[ROWS]),
             sampled_rows=len(evaluation.original),
             rescaled=int(totals[RESCALED]),
+            by_row=evaluation.row_loss(with_spread=True),
             drift=_rounded(drift[drifted[0]]),
             drift_noise=_rounded(noise[drifted[0]]),
             worst_feature=fidelity.worst(self.feature.group.label),
@@ -143,9 +170,15 @@ class _Scorecard:
 
     def _sources(self, names: Sequence[str], most: int) -> tuple[SourceLoss, ...]:
         counts, evaluation = self.source_counts, self.evaluation
-        owners = np.repeat(np.arange(len(counts)), self.source_sampled)
-        sums = np.stack([np.bincount(owners, each, len(counts)) for each in evaluation.by_row])
-        (squared, rank), variance = mean_errors(sums), evaluation.means()[0]
+        owners, variance = self.owners[: len(evaluation.original)], evaluation.means()[0]
+        original, decoded, weights = evaluation.summed_rows()
+        finite = np.count_nonzero(np.isfinite(original) & np.isfinite(decoded), axis=1)
+        errors = weights * squared_distances(original, decoded)
+        squared = _ratios(self.owners, errors, weights * finite, len(counts))
+        rank = _ratios(owners, evaluation.by_row[RANK], evaluation.by_row[COUNT], len(counts))
+        medians = np.full(len(counts), np.nan)
+        if not evaluation.is_scalars:
+            medians = _medians(owners, evaluation.row_dbs, len(counts))
         values = (counts[:, VECTORS] + counts[:, ABSENT]) * self.feature.codec.width
         with np.errstate(invalid="ignore"):
             shares = counts.T[[SATURATED, MISSING, INFINITE]] / values
@@ -162,6 +195,7 @@ class _Scorecard:
                 name=names[self.sources[at]],
                 rows=int(counts[at, ROWS]),
                 sampled_rows=int(self.source_sampled[at]),
+                median_db=_rounded(medians[at]),
                 kept_bits=_rounded(bits.kept[at]),
                 lost=bool(lost[at]),
                 **_loss(int(values[at]), counts[at], variance, squared[at], rank[at]),
@@ -209,6 +243,20 @@ def _loss(
         "squared_error": _rounded(squared),
         "rank_error": _rounded(rank),
     }
+
+
+def _ratios(owners: Counts, above: Doubles, below: Doubles, count: int) -> Doubles:
+    """Divides each owner's sums. One with no rows has NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.bincount(owners, above, count) / np.bincount(owners, below, count)
+
+
+def _medians(owners: Counts, values: Doubles, count: int) -> Doubles:
+    """Returns each owner's, leaving out NaN."""
+    owners, values = owners[~np.isnan(values)], values[~np.isnan(values)]
+    sizes = np.bincount(owners, minlength=count)
+    ordered = np.append(values[np.lexsort((values, owners))], np.nan)
+    return ordered[np.where(sizes > 0, np.cumsum(sizes) - sizes + (sizes - 1) // 2, -1)]
 
 
 def _rounded(value: float) -> float | None:

@@ -1,10 +1,13 @@
 """Each segment's counts and sample, from which a pool measures its quality without the input.
 
 A segment's sample is the rows of each stratum whose keys are under some limit. Under the lowest of
-the segments' limits, all were sampled at one rate, so the joined sample is a uniform one.
+the segments' limits, all were sampled at one rate, so the joined sample is a uniform one. A pool
+need not read every segment's sample, but does read those whose large rows belong among its own.
 """
 
+import base64
 import io
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,6 +19,7 @@ from packmix.schemas.stored.segment import TallyRecord
 from ..codec_file import write_npz
 from ..feature import FittedGroup
 from .counts import VECTORS, split_and_source, stratum_ids
+from .large_rows import Held
 from .meter import QualityMeter
 from .sampled import sampled_width
 
@@ -23,14 +27,18 @@ from .sampled import sampled_width
 _SAMPLED_SHARE = 1 / 64
 _FEWEST_VALUES = 1 << 15
 _MOST_VALUES = 1 << 18
-_FEWEST_ROWS = 64
+# However small the segment, it has this many rows, or fewer if they would pass `_WIDE_VALUES`.
+_FEWEST_ROWS, _WIDE_VALUES = 64, 1 << 20
 _ROWS_PER_STRATUM = 4
+_PLAIN = ("strata", "keys", "rows")
 
 
 class SegmentSample(NamedTuple):
     strata: Counts
     keys: Keys
     rows: Floats
+    # By split.
+    large: dict[int, Held]
 
 
 class Renumbering(NamedTuple):
@@ -51,16 +59,22 @@ def segment_meter(
     width = sampled_width(feature.codec)
     values = max(read_bytes / 4 * _SAMPLED_SHARE, _FEWEST_VALUES)
     values = max(values, _ROWS_PER_STRATUM * width * strata)
-    rows = max(int(min(values, _MOST_VALUES)) // width, _FEWEST_ROWS)
+    rows = max(int(min(values, _MOST_VALUES)) // width, min(_FEWEST_ROWS, _WIDE_VALUES // width))
     return QualityMeter(feature, stratum_rows, sample_rows=rows)
 
 
 def tally_record(meter: QualityMeter) -> TallyRecord:
-    counts = meter.measurements.counts
+    counts, large = meter.measurements.counts, meter.measurements.large.held
     return TallyRecord(
         strata=counts.strata.tolist(),
         by_stratum=counts.by_stratum.tolist(),
-        by_feature={split: each.tolist() for split, each in counts.by_feature.items()},
+        feature_counts={
+            split: base64.b64encode(zlib.compress(each.astype("<i8").tobytes())).decode()
+            for split, each in sorted(counts.by_feature.items())
+        },
+        least_priorities={
+            split: each.priorities.min(initial=each.limit) for split, each in sorted(large.items())
+        },
     )
 
 
@@ -68,17 +82,28 @@ def encode_samples(meters: Mapping[str, QualityMeter]) -> bytes:
     """Returns an `.npz`, in which groups are numbered in the order of their names."""
     arrays: dict[str, Array] = {}
     for at, (_, meter) in enumerate(sorted(meters.items())):
-        sample = SegmentSample(*meter.measurements.sample.keyed_rows(meter.feature.codec.width))
-        arrays |= {f"{name}_{at}": array for name, array in sample._asdict().items()}
+        plain: tuple[Array, ...] = meter.measurements.sample.keyed_rows(meter.feature.codec.width)
+        arrays |= {f"{name}_{at}": array for name, array in zip(_PLAIN, plain, strict=True)}
+        large = dict(sorted(meter.measurements.large.held.items()))
+        arrays[f"splits_{at}"] = np.array(list(large), np.int64)
+        for split, held in large.items():
+            arrays |= {f"{name}_{at}_{split}": np.asarray(x) for name, x in held._asdict().items()}
     return write_npz(arrays)
 
 
 def decode_samples(data: bytes, groups: Mapping[str, object]) -> dict[str, SegmentSample]:
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-        return {
-            group: SegmentSample(*(archive[f"{name}_{at}"] for name in SegmentSample._fields))
-            for at, group in enumerate(sorted(groups))
-        }
+
+        def held(suffix: str) -> Held:
+            limit, *arrays = (archive[f"{name}_{suffix}"] for name in Held._fields)
+            return Held(limit.item(), *arrays)
+
+        def sample(at: int) -> SegmentSample:
+            strata, keys, rows = (archive[f"{name}_{at}"] for name in _PLAIN)
+            large = {split: held(f"{at}_{split}") for split in archive[f"splits_{at}"].tolist()}
+            return SegmentSample(strata, keys, rows, large)
+
+        return {group: sample(at) for at, group in enumerate(sorted(groups))}
 
 
 class JoinedMeter:
@@ -88,13 +113,32 @@ class JoinedMeter:
         self._meter = meter
         self._limits: dict[int, int] = {}
 
-    def add(self, record: TallyRecord, sample: SegmentSample | None, numbers: Renumbering) -> None:
+    def needs_large_rows(self, record: TallyRecord, numbers: Renumbering) -> bool:
+        large, least = self._meter.measurements.large, record.least_priorities
+        return any(each < large.limit(int(numbers.splits[s])) for s, each in least.items())
+
+    def add(
+        self,
+        record: TallyRecord,
+        sample: SegmentSample | None,
+        numbers: Renumbering,
+        is_drawn: bool,
+    ) -> None:
+        """Unless the segment `is_drawn` at random, only the large rows of its sample count."""
         measurements = self._meter.measurements
         ids = numbers.strata(np.array(record.strata, np.int64))
         counts = np.array(record.by_stratum, np.int64)
-        by_feature = {int(numbers.splits[s]): np.array(c) for s, c in record.by_feature.items()}
+        by_feature = {
+            int(numbers.splits[split]): np.frombuffer(
+                zlib.decompress(base64.b64decode(text)), "<i8"
+            ).reshape(-1, measurements.counts.width)
+            for split, text in record.feature_counts.items()
+        }
         measurements.counts.include(ids, counts, by_feature)
-        if sample is None:
+        for split, held in sample.large.items() if sample else ():
+            renumbered = held._replace(tags=numbers.strata(held.tags))
+            measurements.large.include(int(numbers.splits[split]), renumbered)
+        if sample is None or not is_drawn:
             return
         strata = numbers.strata(sample.strata)
         vectors = dict(zip(ids.tolist(), counts[:, VECTORS], strict=True))

@@ -220,10 +220,6 @@ class QualityLimits(Spec):
     min_feature_bits: Annotated[float, Field(ge=0, le=8)] | None = None
 
     @property
-    def bound_decibels(self) -> bool:
-        return self.min_db is not None or self.min_feature_db is not None
-
-    @property
     def bound_precision(self) -> bool:
         """Tells whether it has a limit that more bits would help to meet."""
         limits = self.min_db, self.max_rank_error, self.min_feature_db, self.min_feature_bits

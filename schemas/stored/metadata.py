@@ -104,6 +104,19 @@ class WorstFeature(Record):
     kept_bits: float
 
 
+ROW_SHARES = (0.01, 0.02, *(step / 20 for step in range(1, 20)))
+
+
+class RowLoss(Record):
+    """The decibels of single vectors or frames, each against its own signal. None is lossless."""
+
+    median_db: float | None
+    # A tenth of the rows keep this or less.
+    worst_tenth_db: float | None
+    # The same at each of `ROW_SHARES`. Only the quality file has it.
+    spread: tuple[float | None, ...] = ()
+
+
 class RatePoint(Record):
     """What a group loses at some bits, on train rows that its codec was not fitted on."""
 
@@ -111,6 +124,8 @@ class RatePoint(Record):
     row_bytes: int
     scheme: str
     db: float | None
+    # None for scalar columns, and in the curves of older builds.
+    by_row: RowLoss | None = None
     squared_error: float
     rank_error: float
     worst_feature: WorstFeature | None

@@ -1,8 +1,9 @@
 """The `quality` file: what packing lost, by packed group, split, source and feature.
 
-Saturated and missing values are counted over all rows. Everything else is measured on a hashed
-sample of each source and split, weighted to stand for the input rows. A "feature" is one value of
-a row: a scalar column, or one place in a vector or frame.
+Saturated, missing and infinite values are counted over all rows. The rest is measured on a hashed
+sample of each source and split, weighted to stand for the input rows. Variances and squared errors
+also draw on a sample of the largest rows. A "feature" is one value of a row: a scalar column, or
+one place in a vector or frame.
 """
 
 from typing import Literal, Self
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 
 from ..bit_rates import BitRate
 from ..errors import DatasetError
-from .metadata import WorstFeature
+from .metadata import RowLoss, WorstFeature
 from .record import Record
 
 
@@ -70,6 +71,8 @@ class SourceLoss(Loss):
     name: str
     rows: int
     sampled_rows: int
+    # Its median row's, for vectors and frames. Also None if that is lossless.
+    median_db: float | None = None
     # As for a feature, but among its own rows, and averaged over features. None for a lone source.
     kept_bits: float | None = None
     lost: bool = False
@@ -100,6 +103,8 @@ class SplitQuality(Loss):
     sampled_rows: int
     # Rows, or frames, that load with the unit length of the train rows, and had another.
     rescaled: int = 0
+    # None for scalar columns, for rows that are all alike, and in older builds.
+    by_row: RowLoss | None = None
     # The drift that sampling alone could give the worst feature.
     drift_noise: float | None = None
     worst_feature: WorstFeature | None = None
@@ -110,6 +115,14 @@ class SplitQuality(Loss):
     source_count: int
     # The worst features, then the most drifted, then a typical one.
     distributions: tuple[Distribution, ...]
+
+    @property
+    def median_db(self) -> float | None:
+        return self.by_row.median_db if self.by_row else None
+
+    def headline(self) -> dict[str, float | int | None]:
+        rows = self.by_row.model_dump(exclude={"spread"}) if self.by_row else {}
+        return rows | {key: getattr(self, key) for key in Loss.model_fields}
 
 
 class FeatureQuality(Record):
@@ -143,11 +156,8 @@ class QualityReport(Record):
             raise DatasetError("the quality file is damaged; restore or rebuild it") from None
 
     def headlines(self) -> dict[str, dict[str, dict[str, float | int | None]]]:
-        """Returns the figures of `Loss` by group and split, for `metadata.json`."""
+        """Returns the main figures by group and split, for `metadata.json`."""
         return {
-            name: {
-                split: {key: getattr(loss, key) for key in Loss.model_fields}
-                for split, loss in feature.splits.items()
-            }
+            name: {split: loss.headline() for split, loss in feature.splits.items()}
             for name, feature in self.features.items()
         }

@@ -12,7 +12,10 @@ class TallyRecord(Record):
 
     strata: list[int]
     by_stratum: list[list[int]]
-    by_feature: dict[int, list[list[int]]]
+    # By split: little-endian int64, deflated, in base 64. Older records, never summed, lack it.
+    feature_counts: dict[int, str] = {}
+    # By split, the lowest priority among the large rows of the segment's sample.
+    least_priorities: dict[int, float] = {}
 
 
 class WrittenRows(Record):

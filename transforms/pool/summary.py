@@ -37,7 +37,7 @@ from packmix.storage.shards.reader import ShardReader, stored_groups
 from ..manifest import check_draft, write_manifest
 from ..segment_writer import PoolLayout
 
-# Past this, a segment's sample is read only if it has a source that none before it had.
+# Past this, a segment's sample is read only for its large rows, or for a source that is new.
 _SAMPLE_BYTES_READ = 64 << 20
 # A larger pool's records are read twice.
 MOST_RECORDS_KEPT = 4096
@@ -193,7 +193,10 @@ class PoolSummary:
             assert record.sample is not None
             own, samples = np.array(next(iter(record.tallies.values())).strata, np.int64), {}
             strata = numbers.strata(own).tolist()
-            if read_bytes < _SAMPLE_BYTES_READ or not seen.issuperset(strata):
+            is_drawn = read_bytes < _SAMPLE_BYTES_READ or not seen.issuperset(strata)
+            if is_drawn or any(
+                meter.needs_large_rows(record.tallies[n], numbers) for n, meter in meters.items()
+            ):
                 try:
                     samples = decode_samples(read_file(self.output, record.sample), codecs)
                 except DatasetError as error:
@@ -203,7 +206,7 @@ class PoolSummary:
                 read_bytes += record.sample.bytes
                 seen.update(strata)
             for group, meter in meters.items():
-                meter.add(record.tallies[group], samples.get(group), numbers)
+                meter.add(record.tallies[group], samples.get(group), numbers, is_drawn)
         if damage:
             raise damage
         names = [source_name(key) for key in self.keys]
