@@ -13,6 +13,7 @@ from packmix.planning.row_counts import FragmentCounter, StratumCount, count_her
 from packmix.planning.stored_codecs import Codecs, CodecsInFiles, codec_path, write_codecs
 from packmix.planning.workers import WorkerContext, WorkerMonitor
 from packmix.quantize.feature import FittedGroup
+from packmix.quantize.fitting.refit import as_refitted
 from packmix.quantize.groups import FeatureGroup
 from packmix.schemas.stored.tuning import Tuning
 from packmix.sources.fragments import Fragment
@@ -23,7 +24,7 @@ from packmix.storage.filesystems.location import Location
 from packmix.storage.parallel import REMOTE_THREADS, parallel_map
 from packmix.transforms.describe import transform_fn_folder
 from packmix.transforms.distribute import DistributeWork
-from packmix.transforms.fit import FitCodecs, MeasureRates
+from packmix.transforms.fit import FitBetterCodec, FitCodecs, MeasureRates
 from packmix.transforms.manifest import check_draft
 from packmix.transforms.read import ReadBatches
 
@@ -137,6 +138,25 @@ class BuildPipelines:
             group.name: FittedGroup.from_bytes((output / codec_path(prefix, at)).read())
             for at, group in enumerate(groups)
         }
+
+    def better_codec(self, planned: PlannedBuild, current: FittedGroup) -> FittedGroup | None:
+        """Fits on the plan's train rows. Returns None if the present codecs do about as well."""
+        groups, file = planned.plan.columns.groups, self.folder / WORK_FOLDER / "refitted-0.npz"
+        group = next(as_refitted(g, current) for g in groups if g.name == current.group.name)
+
+        def save(found: Any) -> None:
+            check_draft(file.parent.parent)
+            file.write(found[group.name].to_bytes() if found[group.name] else b"")
+
+        def add_steps(pipeline: beam.Pipeline, workers: WorkerContext) -> None:
+            plan = replace(planned.plan, workers=workers)
+            batches = self._read_to_fit(pipeline, plan, planned.preprocessing, [group])
+            found = batches | FitBetterCodec(plan, group, current)
+            _ = found | "Save" >> beam.Map(workers.monitor.in_step(save))
+
+        title = f"Trying another codec for {group.name}"
+        self.run("refit", title, planned.plan.train_rows_read, add_steps)
+        return FittedGroup.from_bytes(data) if (data := file.read()) else None
 
     def measure_rates(
         self, planned: PlannedBuild, groups: Sequence[FeatureGroup], *, every_bit: bool

@@ -57,6 +57,7 @@ def write_codecs(output: Location, prefix: str, codecs: Codecs) -> dict[str, Fea
             scheme=feature.codec.scheme,
             choice=feature.choice,
             curve=feature.curve,
+            later_schemes=tuple(each.codec.scheme for each in feature.members[1:]),
             fingerprint=feature.fingerprint,
             codec=ensure_file(output, codec_path(prefix, position), feature.to_bytes()),
         )

@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from .codec import Codec
 from .schemes.scheme import scheme_named
 
 _HEADER = "header.json"
+_COMPOSITE = "composite"
 # zipfile raises RuntimeError for a flag that it does not support.
 DAMAGE_ERRORS = (
     ValueError,
@@ -38,6 +39,22 @@ def write_codec_file(codec: Codec, header: Mapping[str, Any], arrays: Mapping[st
     described = {"version": FORMAT_VERSION, "scheme": codec.scheme, **plain, **header}
     members = {name: _canonical(array) for name, array in sorted({**stored, **arrays}.items())}
     return write_npz(members, json.dumps(described, sort_keys=True, allow_nan=False))
+
+
+def write_composite_file(files: Sequence[bytes]) -> bytes:
+    """Stores the files of a group's codecs, each as it is."""
+    header = {"version": FORMAT_VERSION, "scheme": _COMPOSITE, "members": len(files)}
+    members = {f"member_{at}": np.frombuffer(data, np.uint8) for at, data in enumerate(files)}
+    return write_npz(members, json.dumps(header, sort_keys=True))
+
+
+def composite_members(data: bytes) -> list[bytes]:
+    """Undoes `write_composite_file`. Returns nothing for the file of one codec."""
+    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+        header = json.loads(archive[_HEADER])
+        if header["scheme"] != _COMPOSITE or header["version"] > FORMAT_VERSION:
+            return []
+        return [archive[f"member_{at}"].tobytes() for at in range(header["members"])]
 
 
 def write_npz(arrays: Mapping[str, Array], header: str | None = None) -> bytes:

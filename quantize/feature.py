@@ -1,8 +1,9 @@
 """A group with its fitted codec: what a build stores, and what `codecs_from` reuses."""
 
 import hashlib
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from typing import Any, get_args
 
 import numpy as np
@@ -10,13 +11,21 @@ import pyarrow as pa
 
 from packmix.schemas.errors import REFIT, DatasetError, InputError, JobError, some
 from packmix.schemas.job.spec import Importance, Missing
-from packmix.schemas.stored.metadata import Notice, RatePoint
+from packmix.schemas.stored.metadata import AND_CODEC, Notice, RatePoint
 
 from .array_checks import are_floats, is_array
 from .codec import Codec
-from .codec_file import DAMAGE_ERRORS, read_codec_file, write_codec_file
+from .codec_file import (
+    DAMAGE_ERRORS,
+    composite_members,
+    read_codec_file,
+    write_codec_file,
+    write_composite_file,
+)
+from .composite import CompositeCodec
 from .groups import FeatureGroup, Kind, packed_field
 from .schemes.scheme import scheme_named
+from .summaries.accuracy import Accuracy
 from .summaries.drift import SHARES, DriftBaseline
 
 
@@ -30,6 +39,40 @@ class FittedGroup:
     drift_baseline: DriftBaseline
     # The bits that `bits: auto` tried.
     curve: tuple[RatePoint, ...] = ()
+    # Codec files of versions 1 and 2 have none.
+    accuracy: Accuracy | None = None
+    # If it has several codecs: each by itself, oldest first. The other fields are the first's.
+    parts: tuple["FittedGroup", ...] = ()
+
+    @property
+    def members(self) -> tuple["FittedGroup", ...]:
+        return self.parts or (self,)
+
+    @property
+    def usual_accuracy(self) -> Accuracy:
+        return self.accuracy or Accuracy.assumed(self.codec.feature_bits(), self.drift_baseline)
+
+    def with_member(self, added: "FittedGroup") -> "FittedGroup":
+        """Returns the group with one more codec, which changes nothing in the others."""
+        parts = (*self.members, added)
+        first, usual = parts[0].codec, [part.usual_accuracy for part in parts]
+        is_scalars, scales = self.group.kind == "scalars", np.ones(first.width)
+        if is_scalars:
+            spreads = np.sqrt(np.fmax.reduce([part.drift_baseline.variances for part in parts]))
+            scales = np.where(spreads > 0, spreads, 1)
+        # An error in a lossless feature outweighs what the others may gain.
+        exact = np.any([each.exact for each in usual], axis=0)
+        scales = np.where(exact, scales / 1e4, scales)
+        # Features that count one by one are quick to code, so every member is tried for those.
+        pairs = () if is_scalars or exact.any() else zip(usual, parts, strict=True)
+        codec = CompositeCodec(
+            **{key: getattr(first, key) for key in ("bits", "width", "shape", "framed", "imputed")},
+            members=tuple(part.codec for part in parts),
+            scales=scales,
+            allowances=tuple(partial(each.allowance, part.drift_baseline) for each, part in pairs),
+        )
+        notices = tuple(dict.fromkeys(self.notices + added.notices))
+        return replace(self, codec=codec, notices=notices, parts=parts)
 
     @property
     def field(self) -> pa.Field:
@@ -37,7 +80,9 @@ class FittedGroup:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The first 128 bits of the codec file's SHA-256, in hex."""
+        """The first 128 bits of the codec file's SHA-256, in hex. Several codecs' are joined."""
+        if self.parts:
+            return AND_CODEC.join(part.fingerprint for part in self.parts)
         return hashlib.sha256(self.to_bytes()).hexdigest()[:32]
 
     def to_bytes(self) -> bytes:
@@ -46,6 +91,8 @@ class FittedGroup:
 
     @cached_property
     def _file(self) -> bytes:
+        if self.parts:
+            return write_composite_file([part.to_bytes() for part in self.parts])
         header = {key: getattr(self.group, key) for key in ("name", "columns", "kind", "missing")}
         header["requested_scheme"] = self.group.scheme
         header |= {"choice": self.choice, "notices": [each.model_dump() for each in self.notices]}
@@ -54,13 +101,20 @@ class FittedGroup:
         if self.group.importance:
             header["importance"] = self.group.importance.model_dump()
             header["min_bits"] = self.group.min_bits
-        arrays = {f"fitted_{name}": array for name, array in vars(self.drift_baseline).items()}
+        arrays = {f"fitted_{n}": a for n, a in vars(self.drift_baseline).items() if a is not None}
+        if self.accuracy:
+            arrays |= {f"accuracy_{name}": array for name, array in vars(self.accuracy).items()}
         return write_codec_file(self.codec, header, arrays)
 
     @staticmethod
     def from_bytes(data: bytes) -> "FittedGroup":
         data = bytes(data)
         try:
+            if files := composite_members(data):
+                first, *later = map(FittedGroup.from_bytes, files)
+                if len({(p.codec.row_bytes, p.group.shape) for p in (first, *later)}) > 1:
+                    raise ValueError("the codecs differ in size")
+                return reduce(FittedGroup.with_member, later, first)
             codec, header, arrays = read_codec_file(data)
             group = FeatureGroup(
                 name=header["name"],
@@ -75,8 +129,14 @@ class FittedGroup:
             )
             curve = tuple(map(RatePoint.model_validate, header.get("curve", ())))
             notices = tuple(map(Notice.model_validate, header["notices"]))
-            baseline = DriftBaseline(*(arrays[f"fitted_{f.name}"] for f in fields(DriftBaseline)))
-            feature = FittedGroup(group, codec, header["choice"], notices, baseline, curve)
+            baseline, usual = (
+                DriftBaseline(**_under("fitted_", arrays)),
+                _under("accuracy_", arrays),
+            )
+            accuracy = Accuracy(**usual) if usual else None
+            feature = FittedGroup(
+                group, codec, header["choice"], notices, baseline, curve, accuracy
+            )
             if not feature._is_consistent():
                 raise ValueError("the codec does not fit its group")
         except DAMAGE_ERRORS as error:
@@ -98,6 +158,10 @@ class FittedGroup:
             and are_floats((codec.width, len(SHARES)), *arrays)
             and is_array(baseline.variances, np.float64, codec.width)
             and is_array(baseline.counts, np.int64, codec.width)
+            and baseline.is_consistent(codec.width)
+            and is_array(self.usual_accuracy.by_row, np.float64, 2)
+            and is_array(self.usual_accuracy.by_feature, np.float64, codec.width)
+            and is_array(self.usual_accuracy.unseen, np.float64, codec.width)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,3 +201,7 @@ class FittedGroup:
                 f"{where} was fitted on {fitted.kind} of shape {list(fitted.shape or ())}, and "
                 f"column {group.columns[0]!r} is {schema.field(group.columns[0]).type}; {remedy}"
             )
+
+
+def _under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {n.removeprefix(prefix): array for n, array in arrays.items() if n.startswith(prefix)}

@@ -9,6 +9,8 @@ MAX_SOURCES = 100_000
 MAX_SPLITS = 1_000
 MAX_STAGES = 1_000
 MAX_WIDTH = 65_536
+# Of one packed group in one pool.
+MAX_CODECS = 8
 MAX_PCA_WIDTH = 4_096
 MAX_SHARDS = 1_000_000
 # A shard is put in order in memory.

@@ -49,6 +49,8 @@ INFORMATION = frozenset(
         "inexact",
         "one_level",
         "outliers",
+        "new_codec",
+        "codec_limit",
     }
 )
 # Each kind of harm, with the error that it raises unless the job's `accept` names it.
@@ -69,6 +71,7 @@ HARM: Mapping[str, type[InputError | QualityError]] = {
     "lost_features": QualityError,
     "lost_sources": QualityError,
     "lost_sentinels": QualityError,
+    "unfit_rows": QualityError,
 }
 
 # A job's `accept`: whole kinds, and kinds with the columns, sources or files that they may touch.

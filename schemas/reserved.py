@@ -34,5 +34,8 @@ BFLOAT16 = {b"packmix.dtype": b"bfloat16"}
 MASK = "_mask"
 LENGTH_SUFFIX = "_length"
 
+# Field metadata of a pool's packed column that has several codecs: a row's or frame's bytes
+# without its tag, as the files from before the second codec have them.
+UNTAGGED_BYTES = b"packmix.untagged_bytes"
 # Field metadata of a packed column, between packing and writing: its codec's fingerprint.
 CODEC_MARK = b"packmix.codec"

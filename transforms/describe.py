@@ -1,5 +1,6 @@
 """Checks what a pipeline wrote against its plan and limits, and describes it in metadata."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from packmix.quantize.quality.concerns import quality_notices
 from packmix.quantize.quality.gates import LimitsError, check_quality
 from packmix.schemas.arrow_types import nested_fields
 from packmix.schemas.errors import JobError, PackmixError, QualityError
-from packmix.schemas.job.spec import QualityLimits
+from packmix.schemas.job.spec import Job, QualityLimits
 from packmix.schemas.notices import HARM, check_harm, harm_by_kind
 from packmix.schemas.reserved import RESERVED_PREFIX
 from packmix.schemas.stored.manifest import Manifest
@@ -19,6 +20,7 @@ from packmix.schemas.stored.metadata import FeatureInfo, Metadata, Notice, Split
 from packmix.schemas.stored.quality_report import QualityReport
 from packmix.schemas.stored.record import FileInfo
 from packmix.schemas.stored.tfmd import schema_files
+from packmix.schemas.units import count_of
 from packmix.storage.builds.contents import write_partitions
 from packmix.storage.builds.files import describe_file, read_file, write_file
 from packmix.storage.builds.publish import PendingBuild
@@ -81,11 +83,30 @@ def describe_build(
         key=job.key,
         info=dict(plan.info),
         quality=report.headlines(),
-        notices=(*notices, *of_new_rows),
+        notices=(*notices, *of_new_rows, *_added_codecs(features, codec_source)),
         accepted=harm_by_kind(notices),
         files=files,
         pool=manifest.pool and manifest.pool.model_copy(update={"new_drift": drift}),
     )
+
+
+def with_notices(metadata: Metadata, found: Sequence[Notice], job: Job) -> Metadata:
+    """Adds what was found after the build was described, or raises if that is unaccepted harm."""
+    check_harm(found, job.accept)
+    notices = tuple(dict.fromkeys([*metadata.notices, *found]))
+    return metadata.model_copy(update={"notices": notices, "accepted": harm_by_kind(notices)})
+
+
+def _added_codecs(features: Mapping[str, FeatureInfo], source: Metadata | None) -> Iterator[Notice]:
+    for name, info in features.items():
+        before = source.features[name].later_schemes if source else ()
+        if added := len(info.later_schemes) - len(before):
+            message = (
+                f"packed group {name!r}: some rows did not fit its earlier codecs, and got "
+                f"{count_of(added, 'new codec')}, so it has {len(info.later_schemes) + 1}; if the "
+                "data should not have changed, check it, and set `max_drift`"
+            )
+            yield Notice(kind="new_codec", message=message, names=(name,))
 
 
 def check_packed(
@@ -105,13 +126,19 @@ def check_packed(
 def _check_new_rows(
     plan: Plan, output: Location, manifest: Manifest
 ) -> tuple[dict[str, float], list[Notice]]:
-    """Returns each group's drift in a pool's new rows. Among the old, a day's would vanish."""
+    """Returns each group's drift in a pool's new rows.
+
+    They must meet `max_drift` and `min_db` alone, since among the old rows a bad day would vanish.
+    """
     if (file := manifest.files.get("new_quality")) is None:
         return {}, []
     report = QualityReport.from_bytes(read_file(output, file))
     limits = quality_limits(plan.job, plan.columns.groups, report.features)
     try:
-        check_quality(report, {n: QualityLimits(max_drift=x.max_drift) for n, x in limits.items()})
+        check_quality(
+            report,
+            {n: QualityLimits(max_drift=x.max_drift, min_db=x.min_db) for n, x in limits.items()},
+        )
     except LimitsError as error:
         raise QualityError(f"in its new rows, {error}") from None
     losses = {n: each.splits.get(plan.job.train_split) for n, each in report.features.items()}

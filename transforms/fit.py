@@ -16,8 +16,10 @@ from packmix.planning.plan import Plan
 from packmix.planning.provenance import indices, keep_rows, origin_of, row_keys
 from packmix.planning.stored_codecs import Codecs, read_codecs
 from packmix.planning.workers import WorkerContext, WorkerMonitor
+from packmix.quantize.feature import FittedGroup
 from packmix.quantize.fitting.fit import fit_group, measure_rates
 from packmix.quantize.fitting.importance import check_importance
+from packmix.quantize.fitting.refit import better_codec
 from packmix.quantize.fitting.statistics import GroupStatistics
 from packmix.quantize.groups import FeatureGroup, ready_to_fit, resolve_groups
 from packmix.schemas.errors import InputError, JobError
@@ -88,6 +90,23 @@ class MeasureRates(beam.PTransform):
         measure = partial(_measure, self._every_bit)
         curves = _gather(self, batches, self._settings, measure, self._workers)
         return curves | "Tuning" >> beam.Map(_as_tuning)
+
+
+class FitBetterCodec(beam.PTransform):
+    """Emits, under a group's name, another codec for it, or None if that would gain too little."""
+
+    def __init__(self, plan: Plan, group: FeatureGroup, current: FittedGroup) -> None:
+        super().__init__()
+        self._settings, self._workers = _Settings.of(plan, [group]), plan.workers
+        self._current = current
+
+    def expand(self, batches: beam.PCollection[Any]) -> beam.PCollection[Any]:
+        current = stage_artifact(self._current, self._workers, batches.pipeline)
+        return _gather(self, batches, self._settings, partial(_better, current), self._workers)
+
+
+def _better(current: StagedArtifact[FittedGroup], statistics: GroupStatistics) -> Any:
+    return better_codec(current.value, statistics)
 
 
 def _gather(

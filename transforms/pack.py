@@ -107,7 +107,12 @@ class _Strata:
     reused: bool = False
 
     def meters(self, codecs: Codecs) -> dict[str, QualityMeter]:
-        return {name: QualityMeter(each, self.rows, self.reused) for name, each in codecs.items()}
+        # A plan's first split is train.
+        judged = 0 if self.reused else None
+        return {
+            name: QualityMeter(each, self.rows, self.reused, judged_split=judged)
+            for name, each in codecs.items()
+        }
 
     def of(self, batch: pa.RecordBatch) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
         numbered = batch.select([]) if self.rows is None else batch

@@ -46,6 +46,8 @@ class PoolLayout:
     dictionaries: Mapping[str, pa.DataType]
     key: str | None
     train_split: str
+    # Whether the codecs were fitted on other rows, so that each record says if its own fit them.
+    judges_fit: bool = False
 
 
 class SegmentWriter:
@@ -75,8 +77,10 @@ class SegmentWriter:
     ) -> None:
         self._pool, self._name, self._splits, self._seed = pool, name, splits, seed
         self._file_rows, self._before_write = file_rows, before_write
+        is_judged = pool.judges_fit and pool.train_split in splits
+        judged = splits.index(pool.train_split) if is_judged else None
         self.meters = {
-            n: segment_meter(c, stratum_rows, input_bytes) for n, c in pool.codecs.items()
+            n: segment_meter(c, stratum_rows, input_bytes, judged) for n, c in pool.codecs.items()
         }
         # Of the packed rows that have been added since the last `flush`.
         self.added_bytes = 0
@@ -124,6 +128,9 @@ class SegmentWriter:
             tallies={group: tally_record(meter) for group, meter in self.meters.items()},
             sample=self._write("npz", encode_samples(self.meters)) if self.meters else None,
             codecs=codec_fingerprints(self._pool.codecs),
+            misfit={
+                group: found for group, each in self.meters.items() if (found := each.misfit())
+            },
             written=written,
         )
         write_record(self._pool.output, self._name, record)

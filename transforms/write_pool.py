@@ -11,7 +11,7 @@ from apache_beam.transforms.window import GlobalWindows
 from packmix.planning.stored_codecs import Codecs
 from packmix.schemas.errors import JobError
 from packmix.schemas.job.file import JobSource
-from packmix.schemas.stored.metadata import codec_fingerprints
+from packmix.schemas.stored.metadata import can_decode, codec_fingerprints
 from packmix.schemas.stored.writers import RankState
 from packmix.sources.fragments import BATCH_BYTES
 
@@ -19,7 +19,8 @@ from .counters import count
 from .elements import check_batch_job
 from .fit import as_side_input
 from .writer.arrays import copied_row
-from .writer.held import fit_if_enough, held_segments
+from .writer.fitting import settle_codecs
+from .writer.held import held_segments
 from .writer.packer import StreamPacker, pack_held
 from .writer.publish import publish_if_last
 from .writer.rank import (
@@ -133,7 +134,7 @@ class _Pack(beam.DoFn):
                     "it again, construct it again, with another `name` or with overwrite=True"
                 )
         agreed = codecs and (pool.codecs or pool.offer_codecs(codecs))
-        if codec_fingerprints(agreed or {}) != codec_fingerprints(codecs or {}):
+        if not can_decode(codec_fingerprints(agreed or {}), codec_fingerprints(codecs or {})):
             raise JobError(
                 f"{pool.output} has other codecs than those given to WritePool; leave out "
                 "`codecs` to use the pool's own, or choose another output"
@@ -160,7 +161,7 @@ def _deal_held(group: _Group, pool: SharedPool) -> Iterator[_Committed]:
     """Gives each held segment a key of its own, once there are codecs to pack it with."""
     held, committed = held_segments(pool.output), list(group[1])
     if any(segment in held for segment, _ in committed):
-        fit_if_enough(pool, (), is_last=True)
+        settle_codecs(pool, (), is_last=True)
     for at, each in enumerate(committed, start=1):
         yield at if each[0] in held else 0, each
 

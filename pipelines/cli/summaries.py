@@ -166,7 +166,7 @@ def _features(metadata: Metadata) -> list[str]:
     for name, feature in metadata.features.items():
         shape = "x".join(map(str, ("frames",) * (feature.kind == "frames") + feature.shape))
         sizes = str(feature.bits), str(feature.row_bytes), format_bytes(feature.codec.bytes)
-        rows.append((name, shape, feature.scheme, *sizes))
+        rows.append((name, shape, "+".join([feature.scheme, *feature.later_schemes]), *sizes))
         for split, figures in list(metadata.quality.get(name, {}).items())[:_MOST_SPLITS]:
             rank_error = f"{figures.get('rank_error') or 0:.3f}"
             losses.append((name, split, *_decibels(figures), rank_error))

@@ -18,6 +18,8 @@ from packmix.storage.builds.catalog import last_build
 from packmix.storage.builds.claims import segments_of
 from packmix.storage.builds.files import read_file, write_file
 from packmix.storage.builds.layout import build_prefix
+from packmix.storage.builds.segments import record_file
+from packmix.transforms.describe import with_notices
 
 from ..build_pipelines import BuildPipelines
 from ..planned_build import PlannedBuild, plan_build
@@ -25,6 +27,7 @@ from ..preprocessing import preprocessing_digest
 from ..resolved_job import ResolvedJob
 from .base import BuildWriter
 from .kept import check_codecs, fits_alike, trial_limits
+from .refits import PoolRefits
 from .segments import pack_segments, packing_digest
 
 # Changes whenever the same rows would be stored as other bytes.
@@ -79,12 +82,27 @@ class PoolWriter(BuildWriter):
         pipelines, plan = self.pipelines, planned.plan
         names = _segment_names(plan, packing_digest(pipelines, planned, codecs))
         segments = dict(zip(names, plan.segments, strict=True))
-        new = (
-            dict(_new_rows(segments, self._known, self._earlier)) if self._measures_new_rows else {}
+        found = _new_rows(segments, self._known, self._earlier) if self._measures_new_rows else ()
+        holders = {name: (holder, rows) for name, holder, rows in found}
+        new, codecs = {name: rows for name, (_, rows) in holders.items()}, dict(codecs)
+        pack = partial(
+            pack_segments,
+            pipelines,
+            planned,
+            codecs,
+            segments,
+            new,
+            self._index.opened,
+            packed=set(),
         )
-        claim = pack_segments(
-            pipelines, planned, codecs, segments, new, self._index.opened, force=self.force
-        )
+        claim = pack(force=self.force)
+        judged = new if self._measures_new_rows else segments if planned.reused else {}
+        refits = PoolRefits(pipelines, planned, judged, self._index.opened)
+        while not plan.job.codecs_from and (unfit := refits.add_codec(codecs)):
+            for name in {*unfit, *(holders[name][0] for name in unfit)}:
+                record_file(pipelines.pending.output, name).delete()
+            claim = pack(force=False)
+        self._refits, self._codecs = refits, codecs
         index = self._index.to_bytes(each for s in plan.segments for each in s.fragments)
         output, prefix = pipelines.pending.output, pipelines.pending.prefix
         self._files = {
@@ -103,21 +121,26 @@ class PoolWriter(BuildWriter):
             "pool": metadata.pool.model_copy(update=fit),
             "files": metadata.files | self._files,
         }
-        return metadata.model_copy(update=changes)
+        refits = self._refits
+        notices = refits.harm(self._codecs) if planned.plan.job.codecs_from else refits.notices
+        return with_notices(metadata.model_copy(update=changes), notices, planned.plan.job)
 
 
 def _new_rows(
     segments: Mapping[str, Segment], kept: Container[str], earlier: InputIndex
-) -> Iterator[tuple[str, Segment]]:
-    """Yields the rows of new and changed files, without the old ones that are packed with them."""
+) -> Iterator[tuple[str, str, Segment]]:
+    """Yields the rows of new and changed files, without the old ones that are packed with them.
+
+    Each comes after its name, and that of the segment which stores it.
+    """
     for name, segment in segments.items():
         is_new = [
             name not in kept and not earlier.was_packed(fragment) for fragment in segment.fragments
         ]
         if all(is_new):
-            yield name, segment
+            yield name, name, segment
         elif any(is_new) and (alone := segment.to_measure(is_new)).stratum_counts():
-            yield digest_of(name, is_new), alone
+            yield digest_of(name, is_new), name, alone
 
 
 def _segment_names(plan: Plan, packing: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from packmix.mixing.hashing import digest_of
@@ -9,6 +10,7 @@ from packmix.planning.pool.segments import Segment
 from packmix.planning.stored_codecs import Codecs
 from packmix.planning.workers import WorkerContext
 from packmix.schemas.errors import DatasetError, StorageError
+from packmix.schemas.stored.metadata import codec_fingerprints
 from packmix.schemas.stored.record import FileInfo
 from packmix.schemas.units import count_of
 from packmix.sources.fragments import Fragment
@@ -25,9 +27,12 @@ from ..planned_build import PlannedBuild
 
 
 def packing_digest(pipelines: BuildPipelines, planned: PlannedBuild, codecs: Codecs) -> str:
-    """Identifies all that was fitted, for the names of the segments that it packs."""
+    """Identifies all that was fitted, for the names of the segments that it packs.
+
+    A group's later codecs are left out, so that adding one renames no segment.
+    """
     return digest_of(
-        [[name, feature.fingerprint] for name, feature in codecs.items()],
+        [[name, feature.members[0].fingerprint] for name, feature in codecs.items()],
         planned.preprocessing and SavedTransformFn.find(pipelines.transform_fn).digest(),
     )
 
@@ -41,18 +46,20 @@ def pack_segments(
     opened: Callable[[Sequence[Fragment]], Sequence[Fragment]] = list,
     *,
     force: bool,
+    packed: set[str] | None = None,
 ) -> FileInfo:
     """Packs the segments that are absent or damaged, and leaves the whole pool's manifest.
 
     Args:
         new_rows: Rows to measure by themselves too.
         opened: Makes fragments readable that were only remembered.
+        packed: Collects the segments that this build packs, over several calls.
 
     Returns:
         The build's claim on the segments.
     """
     plan, pending, output = planned.plan, pipelines.pending, pipelines.pending.output
-    wanted, packed = {**segments, **(new_rows or {})}, set[str]()
+    wanted, packed = {**segments, **(new_rows or {})}, set() if packed is None else packed
     summary = PoolSummary(
         output=output,
         prefix=pending.prefix,
@@ -66,9 +73,10 @@ def pack_segments(
         plan_digest=plan.digest,
         is_temporary=plan.through_pool,
     )
+    find_finished = partial(finished_segments, output, list(wanted), codec_fingerprints(codecs))
     with pipelines.progress.stage("Finding segments"):
         claim = claim_segments(output, pending.build_id, list(wanted))
-        finished = set() if force else finished_segments(output, list(wanted))
+        finished = set() if force else find_finished()
     while True:
         missing = {name: segment for name, segment in wanted.items() if name not in finished}
         fragments = iter(opened([each for s in missing.values() for each in s.fragments]))
@@ -81,7 +89,7 @@ def pack_segments(
             _run(pipelines, planned, work, replace(summary, packed=len(packed)))
         except (DatasetError, StorageError):
             # A worker that finds an old segment damaged withdraws its record.
-            before, finished = finished, finished_segments(output, list(wanted))
+            before, finished = finished, find_finished()
             if not (damaged := before - finished - packed):
                 raise
             pipelines.progress.note(f"Packing {count_of(len(damaged), 'damaged segment')} again")
@@ -105,6 +113,7 @@ def _run(
         dictionaries=plan.columns.dictionary_types(),
         key=plan.job.key,
         train_split=reader.classifier.train,
+        judges_fit=summary.reused and not summary.is_temporary,
     )
 
     def add_steps(pipeline: Any, workers: WorkerContext) -> None:

@@ -9,12 +9,14 @@ from packmix.mixing.hashing import digest_of
 from packmix.planning.plan import Plan
 from packmix.planning.stored_codecs import Codecs
 from packmix.planning.workers import WorkerContext
+from packmix.quantize.fitting.refit import unfit_notice
 from packmix.schemas.errors import InputError, JobError, QualityError
 from packmix.schemas.stored.manifest import Manifest
-from packmix.schemas.stored.metadata import SplitInfo
+from packmix.schemas.stored.metadata import Metadata, SplitInfo
+from packmix.schemas.stored.quality_report import QualityReport
 from packmix.storage.builds.claims import collect_segments, drop_claim
 from packmix.storage.builds.files import read_file
-from packmix.transforms.describe import check_packed
+from packmix.transforms.describe import check_packed, with_notices
 from packmix.transforms.manifest import take_manifest
 from packmix.transforms.mix import MixRows
 from packmix.transforms.pack import PackFeatures
@@ -34,6 +36,18 @@ class ShardWriter(BuildWriter):
         else:
             self._in_one_step(planned, codecs)
             yield
+
+    def complete(self, planned: PlannedBuild, metadata: Metadata) -> Metadata:
+        """Stops a build whose train rows do not fit the codecs of its `codecs_from`."""
+        if not (planned.reused and planned.plan.train_tasks):
+            return metadata
+        stored = read_file(self.pipelines.pending.output, metadata.files["quality"])
+        harm = [
+            unfit_notice(name)
+            for name, quality in QualityReport.from_bytes(stored).features.items()
+            if quality.misfit and self.pipelines.better_codec(planned, planned.reused[name])
+        ]
+        return with_notices(metadata, harm, planned.plan.job)
 
     def _in_one_step(self, planned: PlannedBuild, fitted: Codecs) -> None:
         pipelines, codecs = self.pipelines, self.pipelines.store_codecs(fitted)

@@ -75,6 +75,7 @@ class WrittenLayout:
             job, scan, classifier, lambda _, some: [counts[each.file.uri] for each in some], probes
         )
         found = [notice for probe in probes for notice in probe.notices(scan, row_counts)]
+        found += [n for each in records.values() if each.written for n in each.written.notices]
         row_counts = replace(row_counts, notices=[*row_counts.notices, *found])
         tables = read_summaries(job.mixing.summary_tables(), classifier.by, row_counts.known_keys)
         names = self.columns.schema.names

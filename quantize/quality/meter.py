@@ -18,8 +18,9 @@ from ..packing import pack_values
 from ..schemes.scheme import scheme_named
 from ..summaries.sample import StratifiedSample, fair_share, key_limit
 from ..values import Origin, read_values
-from .counts import MISSING, SATURATED, ValueCounts, stratum_ids
+from .counts import MISSING, SATURATED, VECTORS, ValueCounts, split_and_source, stratum_ids
 from .large_rows import LargeRows, RowSizes
+from .misfit import count_inexact, judged_rows, misfit, no_longer_lossless
 from .sampled import sampled_rows, sampled_width
 from .scorecard import summarize_splits
 
@@ -40,6 +41,8 @@ class Measurements:
         self.sample = StratifiedSample(sample_rows)
         # Tagged by stratum.
         self.large = LargeRows(int(np.clip(sample_rows * _LARGE_SHARE, *_LARGE_ROWS)))
+        # In the split that is judged: the values that each lossless feature has lost.
+        self.inexact = np.zeros(width, np.int64)
 
     def emptied(self) -> "Measurements":
         return Measurements(self.counts.width, self._sample_rows)
@@ -48,6 +51,7 @@ class Measurements:
         self.counts.merge(other.counts)
         self.sample.merge(other.sample)
         self.large.merge(other.large)
+        self.inexact += other.inexact
 
 
 class QualityMeter:
@@ -55,6 +59,7 @@ class QualityMeter:
 
     `stratum_rows[split, source]` is the number of rows that all workers will pack between them.
     With it, each keeps only its share of the sample, which is at most 32 MiB.
+    It tells whether the rows of a `judged_split` seem not to fit the codec.
     """
 
     def __init__(
@@ -63,8 +68,9 @@ class QualityMeter:
         stratum_rows: Counts | None = None,
         reused: bool = False,
         sample_rows: int | None = None,
+        judged_split: int | None = None,
     ) -> None:
-        self.feature, self.reused = feature, reused
+        self.feature, self.reused, self._judged_split = feature, reused, judged_split
         width = feature.codec.width
         strata = 0 if stratum_rows is None else int(np.count_nonzero(stratum_rows))
         size = max(_SAMPLE_VALUES // width, _ROWS_PER_STRATUM * strata, 1024)
@@ -106,7 +112,24 @@ class QualityMeter:
                 rows = sampled_rows(codec, values, packed, chosen)
                 sizes = self._sizes.exact(rows[:, : codec.width])
                 large.add(splits[chosen], keys[chosen], sizes, strata[chosen], rows)
+            if self._judged_split is not None:
+                judged = splits == self._judged_split
+                self.measurements.inexact += count_inexact(self.feature, values.matrix, judged)
         return packed
+
+    def misfit(self) -> float:
+        """Is 0 unless the judged rows seem not to fit, and more the worse they do."""
+        if self._judged_split is None:
+            return 0
+        feature, own, width = self.feature, self.measurements, self.feature.codec.width
+        strata, rows = own.sample.rows(width)
+        judged = np.flatnonzero(split_and_source(strata)[0] == self._judged_split)
+        rows = rows[judged[:: len(judged) // judged_rows(width) or 1], :width]
+        is_judged = split_and_source(own.counts.strata)[0] == self._judged_split
+        lost = no_longer_lossless(
+            feature, own.inexact, own.counts.by_stratum[is_judged, VECTORS].sum()
+        )
+        return max(misfit(feature, rows), float(lost.any()))
 
     def merge(self, other: Self | Measurements) -> None:
         self.measurements.merge(other if isinstance(other, Measurements) else other.measurements)
@@ -122,6 +145,7 @@ class QualityMeter:
             width=codec.width,
             reused=self.reused,
             imputed=codec.imputed is not None,
+            misfit=self.misfit(),
             splits=summarize_splits(
                 self.feature,
                 own.counts,

@@ -9,6 +9,7 @@ import base64
 import io
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,13 @@ import numpy as np
 from packmix.kernels.arrays import Array, Counts, Floats, Keys
 from packmix.schemas.stored.segment import TallyRecord
 
+from ..codec import Codec
 from ..codec_file import write_npz
 from ..feature import FittedGroup
 from .counts import VECTORS, split_and_source, stratum_ids
 from .large_rows import Held
 from .meter import QualityMeter
-from .sampled import sampled_width
+from .sampled import sampled_width, under_more_codecs
 
 # A sample takes this share of a segment's input, within these bounds for each group.
 _SAMPLED_SHARE = 1 / 64
@@ -40,6 +42,13 @@ class SegmentSample(NamedTuple):
     # By split.
     large: dict[int, Held]
 
+    def under_more_codecs(self, packed_with: Codec) -> "SegmentSample":
+        convert = partial(under_more_codecs, packed_with)
+        large = {
+            split: held._replace(rows=convert(held.rows)) for split, held in self.large.items()
+        }
+        return self._replace(rows=convert(self.rows), large=large)
+
 
 class Renumbering(NamedTuple):
     """A build's number for each of a segment's splits and sources."""
@@ -53,14 +62,17 @@ class Renumbering(NamedTuple):
 
 
 def segment_meter(
-    feature: FittedGroup, stratum_rows: Counts | None, read_bytes: float
+    feature: FittedGroup,
+    stratum_rows: Counts | None,
+    read_bytes: float,
+    judged_split: int | None = None,
 ) -> QualityMeter:
     strata = 0 if stratum_rows is None else int(np.count_nonzero(stratum_rows))
     width = sampled_width(feature.codec)
     values = max(read_bytes / 4 * _SAMPLED_SHARE, _FEWEST_VALUES)
     values = max(values, _ROWS_PER_STRATUM * width * strata)
     rows = max(int(min(values, _MOST_VALUES)) // width, min(_FEWEST_ROWS, _WIDE_VALUES // width))
-    return QualityMeter(feature, stratum_rows, sample_rows=rows)
+    return QualityMeter(feature, stratum_rows, sample_rows=rows, judged_split=judged_split)
 
 
 def tally_record(meter: QualityMeter) -> TallyRecord:

@@ -1,17 +1,20 @@
 """The distribution that a codec was fitted on, and how far later data has drifted from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from packmix.kernels.arrays import Bools, Counts, Doubles, Floats, as_float32, transposed
 
+from ..array_checks import are_floats
 from .ordered import OrderedSample
 
 SHARES = np.linspace(0.01, 0.99, 33)
 # The chance that sampling alone takes some feature's drift above the noise level.
 _FALSE_ALARMS = 0.001
+# Correlations are measured among so many features, evenly spaced, on up to so many rows.
+_CORRELATED_FEATURES, _CORRELATED_ROWS = 96, 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,8 @@ class DriftBaseline:
     share_at_most: Floats
     variances: Doubles
     counts: Counts
+    # Spearman's, among some features. Codec files of versions 1 and 2 have none.
+    correlations: Floats | None = None
 
     @classmethod
     def of(cls, sample: OrderedSample) -> Self:
@@ -36,11 +41,21 @@ class DriftBaseline:
             counts=sample.counts.astype(np.int64),
         )
 
+    def with_correlations(self, sample: Floats) -> Self:
+        if not len(rows := sample[:_CORRELATED_ROWS]):
+            return self
+        return replace(self, correlations=as_float32(_correlations(rows, np.ones(len(rows)))))
+
+    def is_consistent(self, width: int) -> bool:
+        size = len(_correlated(width))
+        return self.correlations is None or are_floats((size, size), self.correlations)
+
     def measure_drift(
         self, sample: Floats, weights: Doubles, rows: int, vanished: Bools
     ) -> tuple[Doubles, Doubles]:
         """Returns each feature's Kolmogorov-Smirnov distance from the baseline, at its quantiles.
 
+        Where it is more, a feature has half the largest change in its correlation with another.
         Also returns the distance that sampling alone might reach. Both are NaN for a feature with
         no sampled values, unless it has `vanished`: it is finite in none of the split's `rows`.
         """
@@ -61,4 +76,39 @@ class DriftBaseline:
             at_most = mass[ordered.searchsorted(points, "right")] - self.share_at_most[feature]
             drift[feature] = min(max(np.abs(below).max(), np.abs(at_most).max()), 1)
             scarcity[feature] = np.square(own).sum() / own.sum() ** 2 + 1 / self.counts[feature]
-        return drift.round(6), np.sqrt(scarcity * np.log(2 * width / _FALSE_ALARMS) / 2)
+        noise = np.sqrt(scarcity * np.log(2 * width / _FALSE_ALARMS) / 2)
+        if self.correlations is not None and len(sample):
+            features, (change, chance) = _correlated(width), self._change(sample, weights)
+            is_more = (change > chance) & ((change > drift[features]) | (drift <= noise)[features])
+            drift[features[is_more]], noise[features[is_more]] = change[is_more], chance
+        return drift.round(6), noise
+
+    def _change(self, sample: Floats, weights: Doubles) -> tuple[Doubles, float]:
+        """Returns half of each feature's largest change in correlation, and what chance gives."""
+        step = -(-len(sample) // _CORRELATED_ROWS)
+        sample, weights = sample[::step], weights[::step]
+        before, now = np.asarray(self.correlations), _correlations(sample, weights)
+        # A feature that has become constant or missing has drifted itself, and its partners not.
+        is_alike = np.abs(now.diagonal() - before.diagonal()) < 0.2
+        change = (np.abs(now - before) * np.outer(is_alike, is_alike)).max(axis=1) / 2
+        fitted_rows = min(max(int(self.counts.max()), 1), _CORRELATED_ROWS)
+        scarcity = np.square(weights).sum() / weights.sum() ** 2 + 1 / fitted_rows
+        # A product of two scores varies most when they move together, with a variance of 1.8.
+        return change, float(np.sqrt(1.8 * scarcity * np.log(now.size / _FALSE_ALARMS) / 2))
+
+
+def _correlated(width: int) -> Counts:
+    return np.arange(min(width, _CORRELATED_FEATURES)) * max(width // _CORRELATED_FEATURES, 1)
+
+
+def _correlations(rows: Floats, weights: Doubles) -> Doubles:
+    """Ties and missing values are not made up for, so that a few rare ones cannot swing it."""
+    shares, columns = weights / weights.sum(), transposed(rows[:, _correlated(rows.shape[1])])
+    scores = np.zeros(columns.shape)
+    for score, column in zip(scores, columns, strict=True):
+        if (finite := np.isfinite(column)).any():
+            places = np.unique(column[finite], return_inverse=True)[1]
+            mass = np.bincount(places, shares[finite]) / shares[finite].sum()
+            score[finite] = (np.cumsum(mass) - mass / 2 - 0.5)[places]
+    # einsum, unlike BLAS, adds in one order whatever the thread count.
+    return np.asarray(12 * np.einsum("ir,jr->ij", scores * shares, scores))

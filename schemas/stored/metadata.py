@@ -18,6 +18,8 @@ FORMAT_VERSION = 3
 METADATA_FILE = "metadata.json"
 BUILDS_FOLDER = "builds"
 SEGMENTS_FOLDER = "segments"
+# Joins the fingerprints of a group's codecs, if it has several.
+AND_CODEC = "+"
 
 
 BuildId = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]*$")]
@@ -143,7 +145,7 @@ class FeatureInfo(Record):
     # One decoded row's shape, or one frame's. The width is its product.
     shape: tuple[int, ...]
     bits: BitRate
-    # The bytes of one packed row, or of one frame.
+    # The bytes of one packed row, or of one frame, with its tag if there are several codecs.
     row_bytes: int
     # How many neighbouring frames are coded together.
     block_frames: int = Field(1, ge=1, le=256)
@@ -156,6 +158,8 @@ class FeatureInfo(Record):
     reused_from: str | None = None
     # The bits that `bits: auto` tried.
     curve: tuple[RatePoint, ...] = ()
+    # The schemes of the codecs that were added for rows which did not fit the first.
+    later_schemes: tuple[str, ...] = ()
 
 
 class Notice(Record):
@@ -268,6 +272,14 @@ class _Fingerprinted(Protocol):
 def codec_fingerprints(groups: Mapping[str, _Fingerprinted]) -> dict[str, str]:
     """Says which codec each packed group has, given its metadata, its codec or its quality."""
     return {name: group.fingerprint for name, group in groups.items()}
+
+
+def can_decode(present: Mapping[str, str], packed_with: Mapping[str, str]) -> bool:
+    """Compares fingerprints by group. A group may have gained codecs since its rows were packed."""
+    return present.keys() == packed_with.keys() and all(
+        (present[name] + AND_CODEC).startswith(each + AND_CODEC)
+        for name, each in packed_with.items()
+    )
 
 
 class NewerFormatError(DatasetError):

@@ -31,7 +31,8 @@ class Loss(Record):
     # The mean distance, from 0 to 1, between a value's rank in its feature and its decoded rank.
     rank_error: float | None
     # Under a reused codec, the largest gap between the fitted and the present cumulative
-    # distribution, from 0 to 1. A split has its worst feature's, passing over any that
+    # distribution, or half a change in correlation, from 0 to 1.
+    # A split has its worst feature's, passing over any that
     # sampling could explain if there are others. A source has none.
     drift: float | None = None
 
@@ -139,6 +140,8 @@ class FeatureQuality(Record):
     reused: bool
     # Whether missing values were stored as the train median.
     imputed: bool = False
+    # Over 0 if the train rows of shards seem not to fit their reused codec.
+    misfit: float = 0
     splits: dict[str, SplitQuality]
 
 

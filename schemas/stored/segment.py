@@ -3,7 +3,7 @@
 from typing import Any
 
 from .column_facts import ColumnFacts
-from .metadata import ShardInfo
+from .metadata import Notice, ShardInfo
 from .record import FileInfo, Record
 
 
@@ -25,6 +25,8 @@ class WrittenRows(Record):
     counts: list[Any]
     # Before packing.
     column_bytes: dict[str, int]
+    # What was found as its codecs were chosen.
+    notices: tuple[Notice, ...] = ()
 
 
 class SegmentRecord(Record):
@@ -44,6 +46,8 @@ class SegmentRecord(Record):
     sample: FileInfo | None
     # The fingerprint of the codec that packed each group.
     codecs: dict[str, str] = {}
+    # The groups whose train rows seem not to fit that codec, and how badly.
+    misfit: dict[str, float] = {}
     written: WrittenRows | None = None
 
     def all_files(self) -> list[FileInfo]:

@@ -5,11 +5,11 @@ have their own checksums in their names, so no write can change the bytes under 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pydantic import ValidationError
 
-from packmix.schemas.stored.metadata import SEGMENTS_FOLDER
+from packmix.schemas.stored.metadata import SEGMENTS_FOLDER, can_decode
 from packmix.schemas.stored.record import FileInfo
 from packmix.schemas.stored.segment import SegmentRecord
 
@@ -52,14 +52,20 @@ def read_records(output: Location, segments: Sequence[str]) -> Iterator[SegmentR
     return parallel_map(read, segments, request_threads(output.is_local))
 
 
-def finished_segments(output: Location, wanted: Sequence[str]) -> set[str]:
-    """Returns those of `wanted` that have a sound record, and every file at its right size."""
+def finished_segments(
+    output: Location, wanted: Sequence[str], codecs: Mapping[str, str] | None = None
+) -> set[str]:
+    """Returns those of `wanted` that have a sound record, and every file at its right size.
+
+    With the fingerprints of `codecs`, it leaves out those that an unpublished codec packed.
+    """
     sizes = {output.relative(file.uri): file.size for file in (output / SEGMENTS_FOLDER).list()}
     listed = [name for name in wanted if output.relative(record_file(output, name).uri) in sizes]
     return {
         name
         for name, record in zip(listed, read_records(output, listed), strict=True)
         if record and all(sizes.get(file.path) == file.bytes for file in record.all_files())
+        if codecs is None or can_decode(codecs, record.codecs)
     }
 
 

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 
 from packmix.schemas.errors import DatasetError, JobError
+from packmix.schemas.limits import MAX_CODECS
 from packmix.schemas.stored.metadata import Metadata
 from packmix.schemas.stored.writers import RankState, WrittenPool
 
@@ -16,8 +17,6 @@ from .fits import fit_file
 from .layout import WRITERS_FOLDER
 
 WRITERS_ROLE = "writers"
-# What the ranks of a scope agree on. Each is a saved fit, until a build holds it.
-SHARED = ("schema", "codecs")
 
 _STATE_FILE = re.compile(r"[0-9a-f]{32}-[0-9]+\.state")
 
@@ -55,13 +54,28 @@ def read_written_pool(output: Location, metadata: Metadata | None) -> WrittenPoo
     return WrittenPool.model_validate_json(read_file(output, metadata.files[WRITERS_ROLE]))
 
 
+def shared_name(scope: str, what: str, count: int = 0) -> str:
+    """Names the saved fit that holds a scope's `schema` or `codecs`, until a build does.
+
+    Each time that a codec is added, all are saved again under their new `count`.
+    """
+    return f"{scope}/{what}/{count}"
+
+
+def shared_names(scope: str, codecs: int) -> list[str]:
+    counts = range(codecs + 1)
+    return [shared_name(scope, "schema"), *(shared_name(scope, "codecs", n) for n in counts)]
+
+
 def shared_files(output: Location) -> set[str]:
     """Returns where writers may have saved what they share, which is nowhere if there are none."""
     try:
-        scopes = {state.scope for state in rank_states(output)}
+        # A job that is given its codecs need not list its groups.
+        groups = {s.scope: max(len(s.settings["pack"]), 64) for s in rank_states(output)}
     except DatasetError:
         return {file.uri for file in fit_file(output, "").parent.list()}
-    return {fit_file(output, f"{scope}/{what}").uri for scope in scopes for what in SHARED}
+    names = (name for s, count in groups.items() for name in shared_names(s, count * MAX_CODECS))
+    return {fit_file(output, name).uri for name in names}
 
 
 def refuse_written(output: Location) -> None:

@@ -8,12 +8,14 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packmix.schemas.arrow_types import leaves
 from packmix.schemas.errors import DatasetError
-from packmix.schemas.stored.metadata import ShardInfo, SplitInfo
+from packmix.schemas.reserved import UNTAGGED_BYTES
+from packmix.schemas.stored.metadata import AND_CODEC, ShardInfo, SplitInfo, can_decode
 
 from ..filesystems.cache import RangeCache
 from ..filesystems.location import Location
@@ -39,6 +41,8 @@ class _Footer(NamedTuple):
     checksums: str
     # Looking it up again in a long list could cost a request.
     shard: ShardInfo
+    # The groups that had one codec when it was written, and have several now.
+    untagged: frozenset[str]
 
 
 class _Chunk(NamedTuple):
@@ -92,7 +96,8 @@ class ShardReader:
         ranges = _FetchedRanges(
             {r[0].offset: self._fetch(shard, r, part) for r in requests}, shard.bytes
         )
-        viewed = self._views(columns, chunks, ranges, described.num_rows)
+        as_stored = [name for name in columns if name not in footer.untagged]
+        viewed = self._views(as_stored, chunks, ranges, described.num_rows)
         wanted = [leaf for name in columns if name not in viewed for leaf in self._leaves[name]]
         file = pq.ParquetReader()
         file.open(
@@ -108,6 +113,12 @@ class ShardReader:
         table = file.read_row_group(within, column_indices=wanted, use_threads=False)
         for name, array in viewed.items():
             table = table.add_column(columns.index(name), self._schema.field(name), [array])
+        for name in footer.untagged.intersection(columns):
+            field = self._schema.field(name)
+            tagged = [_with_first_tag(chunk, field) for chunk in table[name].chunks]
+            table = table.set_column(
+                columns.index(name), field, pa.chunked_array(tagged, field.type)
+            )
         return table
 
     def _views(
@@ -149,7 +160,7 @@ class ShardReader:
         chunk = _Chunk(shard.bytes - shard.footer_bytes, shard.footer_bytes, shard.footer_xxh3)
         metadata = pq.read_metadata(pa.BufferReader(self._fetch(shard, [chunk], "the footer")))
         keys = metadata.metadata
-        if json.loads(keys[CODECS_KEY]) != self._fingerprints:
+        if not can_decode(self._fingerprints, codecs := json.loads(keys[CODECS_KEY])):
             raise DatasetError(
                 f"{where} was packed with other codecs than its build names, so it would decode "
                 "wrongly; restore or rebuild the dataset"
@@ -160,7 +171,9 @@ class ShardReader:
                 f"{where} does not hold the rows that the metadata gives it; "
                 "restore or rebuild the dataset"
             )
-        return _Footer(metadata, keys[CHECKSUMS_KEY].decode(), shard)
+        several = (name for name, each in self._fingerprints.items() if AND_CODEC in each)
+        untagged = frozenset(name for name in several if AND_CODEC not in codecs[name])
+        return _Footer(metadata, keys[CHECKSUMS_KEY].decode(), shard, untagged)
 
     def _fetch(self, shard: ShardInfo, chunks: Sequence[_Chunk], part: str) -> pa.Buffer:
         """Reads neighbouring chunks in one request, and checks each."""
@@ -234,6 +247,19 @@ class _FetchedRanges:
 
     def close(self) -> None:
         self.closed = True
+
+
+def _with_first_tag(cells: pa.Array, field: pa.Field) -> pa.Array:
+    """Ends each row or frame with a 0, which names the group's first codec."""
+    size, count = int(field.metadata[UNTAGGED_BYTES]), cells.offset + len(cells)
+    valid, *offsets, data = cells.buffers()
+    if offsets:
+        ends = np.frombuffer(offsets[0], np.int32, count + 1) // size
+        offsets, count = [pa.py_buffer(ends * np.int32(size + 1))], int(ends[-1])
+    tagged = np.zeros((count, size + 1), np.uint8)
+    tagged[:, :-1] = np.frombuffer(data or b"", np.uint8, count * size).reshape(count, size)
+    buffers = [valid, *offsets, pa.py_buffer(tagged.reshape(-1))]
+    return pa.Array.from_buffers(field.type, len(cells), buffers, offset=cells.offset)
 
 
 def _coalesce(chunks: Iterable[_Chunk]) -> list[list[_Chunk]]:

@@ -6,7 +6,7 @@ import pytest
 
 import packmix
 from packmix.sources.explode import explode
-from packmix.transforms.writer import packer
+from packmix.transforms.writer import held, packer
 from tests.helpers import read_metadata, table_job, write_table
 from tests.transforms.writer.support import assert_holds, job_for, length_of, states
 
@@ -47,6 +47,7 @@ def test_a_batch_of_tokens_comes_from_nearly_as_many_texts(tmp_path, kind, monke
     parts = [{"text": texts, "tokens": tokens} for texts in np.split(np.arange(5000), 10)]
     job = {"output": tmp_path / "out", "explode": ["tokens"]}
     if kind == "writer":
+        monkeypatch.setattr(held, "HELD_BYTES", 1_000_000)
         monkeypatch.setattr(packer, "BATCH_BYTES", 10_000)
         monkeypatch.setattr(packer, "PACKED_BYTES", 1_000_000)
         with packmix.Writer(job) as writer:

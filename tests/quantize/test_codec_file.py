@@ -51,7 +51,9 @@ def test_an_array_that_is_absent_short_or_of_another_type(parts):
     header, arrays = parts
     for name in arrays.keys() - UNREAD.get(header["scheme"], set()):
         array = arrays[name]
-        refuse(header, {key: each for key, each in arrays.items() if key != name})
+        # Files of version 2 lack this one.
+        if name != "fitted_correlations":
+            refuse(header, {key: each for key, each in arrays.items() if key != name})
         refuse(header, arrays | {name: array[..., :-1]})
         refuse(header, arrays | {name: array.astype(bool)})
 

@@ -9,7 +9,7 @@ LAYERS = [
     {"fitting"},
     {"quality"},
     {"feature", "codec_file", "packing", "values", "groups"},
-    {"schemes"},
+    {"schemes", "composite"},
     {"summaries"},
     {"codec", "arguments", "array_checks", "blas", "blocks", "constraints", "device", "precision"},
 ]

@@ -16,12 +16,15 @@ from packmix.quantize.quality.meter import QualityMeter
 from packmix.quantize.quality.segments import JoinedMeter, Renumbering, decode_samples
 from packmix.schemas.arrow_types import decoded
 from packmix.schemas.errors import DatasetError, PackmixError, StorageError
+from packmix.schemas.reserved import UNTAGGED_BYTES
 from packmix.schemas.stored.column_facts import ColumnFacts, merge_facts
 from packmix.schemas.stored.metadata import (
+    AND_CODEC,
     SEGMENTS_FOLDER,
     PoolInfo,
     ShardInfo,
     SplitInfo,
+    can_decode,
     codec_fingerprints,
 )
 from packmix.schemas.stored.quality_report import QualityReport
@@ -85,7 +88,8 @@ def stored_keys(pool: PoolLayout, segment: str, key: str) -> Iterator[pa.RecordB
 class _Totals:
     """What the segments add up to."""
 
-    def __init__(self, splits: int, sources: int) -> None:
+    def __init__(self, splits: int, sources: int, codecs: Codecs) -> None:
+        self._codecs = codecs
         self.shards = [ListWriter(ShardInfo) for _ in range(splits)]
         self.samples = ListWriter(FileInfo)
         self.row_group_rows = [0] * splits
@@ -93,12 +97,19 @@ class _Totals:
         self.source_bytes = np.zeros(sources, np.int64)
         self.column_bytes: Counter[str] = Counter()
         self.facts: dict[str, ColumnFacts] = {}
-        self.schema = ""
+        self.schema = b""
+        self._schemas_seen: set[str] = set()
 
     def add(self, record: SegmentRecord, numbers: Renumbering) -> None:
-        if self.schema not in ("", record.arrow_schema):
-            raise PackmixError("the pool's segments differ in their columns; build with --force")
-        self.schema = record.arrow_schema
+        if not can_decode(codec_fingerprints(self._codecs), record.codecs):
+            raise PackmixError("another build has packed a segment of this one anew; run it again")
+        if record.arrow_schema not in self._schemas_seen:
+            self._schemas_seen.add(record.arrow_schema)
+            if self.schema not in (b"", schema := _with_tags(record.arrow_schema, self._codecs)):
+                raise PackmixError(
+                    "the pool's segments differ in their columns; build with --force"
+                )
+            self.schema = schema
         self.source_bytes[numbers.sources] += record.source_bytes
         self.column_bytes.update(record.column_bytes)
         self.facts = merge_facts([self.facts, record.column_facts])
@@ -110,6 +121,16 @@ class _Totals:
                 self.source_rows[split, own] += shard.source_rows
                 self.shards[split].add(shard.model_copy(update={"sources": tuple(own.tolist())}))
                 self.row_group_rows[split] = max(self.row_group_rows[split], shard.row_group_rows)
+
+
+def _with_tags(segments_schema: str, codecs: Codecs) -> bytes:
+    """Returns the schema that readers get, which give a tag to the rows that have none."""
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(segments_schema)))
+    for name, feature in codecs.items():
+        if feature.parts:
+            marks = {UNTAGGED_BYTES: str(feature.parts[0].codec.row_bytes)}
+            schema = schema.set(schema.get_field_index(name), feature.field.with_metadata(marks))
+    return bytes(schema.serialize())
 
 
 @dataclass(frozen=True)
@@ -134,7 +155,7 @@ class PoolSummary:
     def write_manifest(self) -> None:
         output, prefix = self.output, self.prefix
         check_draft(output / prefix)
-        totals, read = _Totals(len(self.splits), len(self.keys)), self._reader()
+        totals, read = _Totals(len(self.splits), len(self.keys), self.codecs), self._reader()
         by_sample = _in_sample_order(self.segments, read, totals.add)
         reports = {"quality": self._quality(read(by_sample))}
         if self.new:
@@ -144,7 +165,7 @@ class PoolSummary:
             output,
             prefix,
             self.codecs,
-            base64.b64decode(totals.schema),
+            totals.schema,
             reports,
             plan_digest=self.plan_digest,
             shards=[self._stored(each, partial(path, at)) for at, each in enumerate(totals.shards)],
@@ -184,8 +205,11 @@ class PoolSummary:
 
     def _quality(self, records: Iterable[_Numbered]) -> QualityReport:
         codecs = self.codecs
+        # A pool that lasts has judged each segment by itself.
+        judged = 0 if self.reused and self.is_temporary else None
         meters = {
-            n: JoinedMeter(QualityMeter(f, self.rows, self.reused)) for n, f in codecs.items()
+            n: JoinedMeter(QualityMeter(f, self.rows, self.reused, judged_split=judged))
+            for n, f in codecs.items()
         }
         seen: set[int] = set()
         read_bytes, damage = 0, None
@@ -206,7 +230,10 @@ class PoolSummary:
                 read_bytes += record.sample.bytes
                 seen.update(strata)
             for group, meter in meters.items():
-                meter.add(record.tallies[group], samples.get(group), numbers, is_drawn)
+                sample, feature = samples.get(group), codecs[group]
+                if sample and feature.parts and AND_CODEC not in record.codecs[group]:
+                    sample = sample.under_more_codecs(feature.parts[0].codec)
+                meter.add(record.tallies[group], sample, numbers, is_drawn)
         if damage:
             raise damage
         names = [source_name(key) for key in self.keys]

@@ -50,6 +50,9 @@ class Rows:
     bytes: int
     train_bytes: int
 
+    def name_row(self, _: int) -> str:
+        return self.origin
+
 
 def take_in(
     batch: pa.RecordBatch,

@@ -13,12 +13,14 @@ from packmix.planning.classify import Stratum
 from packmix.planning.pool.segments import SEGMENT_BYTES
 from packmix.planning.provenance import with_origins
 from packmix.schemas.reserved import ROW, SOURCE, SPLIT
+from packmix.schemas.stored.metadata import Notice
 from packmix.schemas.stored.segment import WrittenRows
 from packmix.sources.fragments import BATCH_BYTES
 from packmix.storage.builds.segments import read_records
 
 from ..segment_writer import SegmentWriter
 from . import held
+from .fitting import settle_codecs
 from .intake import Rows
 from .shared import SharedPool
 
@@ -32,7 +34,7 @@ _MOST_JOINED_BATCHES = 256
 
 
 class StreamPacker:
-    """Holds the first rows for the fit, and packs the rest as they come.
+    """Holds rows until there are enough to fit on, sees that the codecs suit them, and packs them.
 
     Args:
         token: Starts the names of its segments.
@@ -49,59 +51,63 @@ class StreamPacker:
     ) -> None:
         self._pool, self._token = pool, token
         self._next_seed, self._on_commit = next_seed, on_commit
-        self._begin()
-
-    def _begin(self) -> None:
-        self._name = self._token + secrets.token_hex(8)
-        self._segment: _OpenSegment | None = None
         self._held: list[Rows] = []
-        self._rows = self._held_bytes = 0
-        self._began = 0.0
+        self._held_bytes = 0
+        self._segment: _OpenSegment | None = None
+        # When the oldest row came that is not committed.
+        self._since: float | None = None
 
     def add(self, rows: Rows) -> None:
-        self._began = self._began or time.monotonic()
-        self._rows += rows.given.num_rows
+        self._since = self._since or time.monotonic()
         self._held.append(rows)
         self._held_bytes += rows.bytes
-        is_full = self._held_bytes >= held.HELD_BYTES
-        if is_full:
-            held.fit_if_enough(self._pool, self._held, is_last=False)
-        if self._pool.codecs is not None:
-            is_full = self._pack().packed_bytes >= PACKED_BYTES
-        if is_full or time.monotonic() - self._began >= COMMIT_SECONDS:
+        if time.monotonic() - self._since >= COMMIT_SECONDS:
             self.commit()
+        elif self._held_bytes >= held.HELD_BYTES:
+            self._place()
+            if self._segment and self._segment.packed_bytes >= PACKED_BYTES:
+                self._end_segment()
 
     def commit(self) -> None:
-        if not self._rows:
-            return
-        if held.fit_if_enough(self._pool, self._held, is_last=False) is None:
-            held.write_held(self._pool, self._name, self._next_seed(), self._held)
-        else:
-            self._pack().commit()
-        self._on_commit(self._name, self._rows)
-        self._begin()
+        if self._held:
+            self._place()
+        self._end_segment()
 
-    def _pack(self) -> "_OpenSegment":
-        self._segment = self._segment or _OpenSegment(self._pool, self._name, self._next_seed())
-        self._held.reverse()
-        while self._held:
-            self._segment.add(self._held.pop())
-        self._held_bytes = 0
-        return self._segment
+    def _place(self) -> None:
+        """Packs the rows in memory, or else commits them as they are."""
+        pool, batches, self._held, self._held_bytes = self._pool, self._held, [], 0
+        notices = settle_codecs(pool, batches, is_last=False)
+        if self._segment and (notices is None or self._segment.codecs is not pool.codecs):
+            self._end_segment()
+        name = self._token + secrets.token_hex(8)
+        if notices is None:
+            held.write_held(pool, name, self._next_seed(), batches)
+            self._on_commit(name, sum(rows.given.num_rows for rows in batches))
+            self._since = None
+        else:
+            self._segment = self._segment or _OpenSegment(pool, name, self._next_seed())
+            self._segment.add(batches, notices)
+
+    def _end_segment(self) -> None:
+        if segment := self._segment:
+            segment.commit()
+            self._on_commit(segment.name, segment.written_rows)
+            self._segment = self._since = None
 
 
 def pack_held(pool: SharedPool, segments: Iterable[held.HeldSegment]) -> None:
     """Packs held segments under their own names. Any number of writers may do so at once."""
     for segment in segments:
-        held.fit_if_enough(pool, (), is_last=True)
         if next(read_records(pool.output, [segment.name])) is None:
             try:
-                seed, batches = held.read_held(pool, segment)
+                seed, rows = held.read_held(pool, segment)
             except FileNotFoundError:
                 continue
+            notices = settle_codecs(
+                pool, batches := list(rows), is_last=True, own_name=segment.name
+            )
             packed = _OpenSegment(pool, segment.name, seed)
-            for rows in batches:
-                packed.add(rows)
+            packed.add(batches, notices or ())
             packed.commit()
         segment.file.delete()
 
@@ -110,6 +116,8 @@ class _OpenSegment:
     """Numbers splits, sources and rows as it meets them, and counts what a plan would have."""
 
     def __init__(self, pool: SharedPool, name: str, seed: int) -> None:
+        self.name, self.codecs, self.written_rows = name, pool.codecs, 0
+        self._notices: dict[Notice, None] = {}
         self._splits: list[str] = []
         self._sources: dict[Key, int] = {}
         self._writer = SegmentWriter(
@@ -126,7 +134,15 @@ class _OpenSegment:
     def packed_bytes(self) -> int:
         return self._flushed_bytes + self._writer.added_bytes
 
-    def add(self, rows: Rows) -> None:
+    def add(self, batches: list[Rows], notices: Iterable[Notice]) -> None:
+        """Empties the list, so that each batch's memory is freed as it is packed."""
+        self._notices |= dict.fromkeys(notices)
+        batches.reverse()
+        while batches:
+            self._add(batches.pop())
+
+    def _add(self, rows: Rows) -> None:
+        self.written_rows += rows.given.num_rows
         for stratum, count, sums in rows.counts:
             before, totals = self._counts.get(stratum, (0, (0.0,) * len(sums)))
             self._counts[stratum] = before + count, tuple(np.add(totals, sums).tolist())
@@ -148,7 +164,9 @@ class _OpenSegment:
     def commit(self) -> None:
         self._pack()
         counts = [[stratum, *each] for stratum, each in self._counts.items()]
-        written = WrittenRows(counts=counts, column_bytes=self._column_bytes)
+        written = WrittenRows(
+            counts=counts, column_bytes=self._column_bytes, notices=tuple(self._notices)
+        )
         self._writer.commit(list(self._sources), written)
 
     def _number(self, stratum: Stratum) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from packmix.planning.pool.written import no_rows
 from packmix.planning.recorded import recorded_job
 from packmix.schemas.errors import NEXT_LINE, InputError, JobError, QualityError, some
 from packmix.schemas.notices import check_harm, log_notices
-from packmix.schemas.stored.metadata import Metadata, codec_fingerprints
+from packmix.schemas.stored.metadata import Metadata, can_decode, codec_fingerprints
 from packmix.schemas.stored.record import FileInfo
 from packmix.schemas.stored.writers import RankState, WrittenPool
 from packmix.storage.builds.catalog import finished_builds, last_build
@@ -29,10 +29,10 @@ from packmix.storage.builds.publish import (
     is_intact,
 )
 from packmix.storage.builds.writers import (
-    SHARED,
     WRITERS_ROLE,
     rank_states,
     read_written_pool,
+    shared_names,
     state_file,
 )
 
@@ -118,8 +118,9 @@ def _publish(
     if last and is_current and last.fingerprint == fingerprint and is_intact(output, last):
         return last
 
+    pool.catch_up()
     layout, codecs = pool.layout, pool.pool_layout.codecs
-    if any(record.codecs != codec_fingerprints(codecs) for record in records.values()):
+    if not all(can_decode(codec_fingerprints(codecs), each.codecs) for each in records.values()):
         raise JobError(
             f"the segments of {output} were packed with different codecs, as when a name is "
             f"overwritten while others are written; write {first.name!r} with overwrite=True"
@@ -173,17 +174,21 @@ def _write(pending: PendingBuild, name: str, data: bytes) -> FileInfo:
 
 def _codec_source(pool: SharedPool, last: Metadata | None) -> Metadata | None:
     """Returns the build that had these codecs first, if it is known."""
-    ours = codec_fingerprints(pool.pool_layout.codecs).items()
-    if last and ours <= codec_fingerprints(last.features).items():
+    ours = codec_fingerprints(pool.pool_layout.codecs)
+
+    def has_them(build: Metadata | None) -> bool:
+        theirs = codec_fingerprints(build.features) if build else {}
+        return can_decode(ours, {name: theirs.get(name, "") for name in ours})
+
+    if has_them(last):
         return last
-    source = pool.codec_source()
-    return source if source and ours <= codec_fingerprints(source.features).items() else None
+    return source if has_them(source := pool.codec_source()) else None
 
 
 def _tidy(pool: SharedPool, published: RankState) -> None:
     """Removes what the build now holds, and the ranks that a smaller world has overwritten."""
-    for what in SHARED:
-        drop_fit(pool.output, f"{pool.scope}/{what}")
+    for name in shared_names(pool.scope, pool.codec_count):
+        drop_fit(pool.output, name)
     for state in rank_states(pool.output, published.name):
         if state.rank >= published.world_size and state.generation <= published.generation:
             state_file(pool.output, state.name, state.rank).delete()

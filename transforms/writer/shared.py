@@ -9,6 +9,7 @@ import pyarrow as pa
 from packmix.planning.pool.written import WrittenLayout
 from packmix.planning.stored_codecs import Codecs, read_codecs
 from packmix.quantize.feature import FittedGroup
+from packmix.quantize.summaries.accuracy import Accuracy
 from packmix.schemas.errors import DatasetError, JobError
 from packmix.schemas.job.spec import Job
 from packmix.schemas.stored.metadata import Metadata
@@ -16,7 +17,7 @@ from packmix.storage.builds.catalog import last_build, read_metadata
 from packmix.storage.builds.files import read_file
 from packmix.storage.builds.fits import load_fit, save_first_fit
 from packmix.storage.builds.publish import current_metadata
-from packmix.storage.builds.writers import read_written_pool
+from packmix.storage.builds.writers import read_written_pool, shared_name
 from packmix.storage.filesystems.location import Location
 
 from ..segment_writer import PoolLayout
@@ -26,13 +27,15 @@ from .schema import conform, first_schema
 
 
 class SharedPool:
-    """The first writer to offer a schema, or codecs, decides them for all of its scope."""
+    """The first writer to offer a schema, codecs, or one more codec decides for its whole scope."""
 
     def __init__(self, job: Job, scope: str) -> None:
         self.job, self.scope, self.output = job, scope, Location(job.output)
         # Each is None until this process has seen it.
         self.codecs: Codecs | None = None
         self._layout: WrittenLayout | None = None
+        # By group: what the last rows lost for which this process found no better codec.
+        self.tolerated: dict[str, Accuracy] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedPool, (self.job, self.scope)
@@ -70,12 +73,33 @@ class SharedPool:
         codecs = {group.name: found[group.name] for group in self.layout.columns.groups}
         return PoolLayout(self.output, codecs, carried, {}, job.key, job.train_split)
 
+    @property
+    def codec_count(self) -> int:
+        return sum(len(each.members) for each in (self.codecs or {}).values())
+
+    def fitted(self, group: str) -> FittedGroup:
+        return (self.codecs or {})[group]
+
+    def catch_up(self) -> bool:
+        """Takes up the codecs that other writers have added, and tells whether there were any."""
+        before = self.find_codecs()
+        while self.codecs and (found := self._find("codecs", self.codec_count + 1)):
+            self.codecs = _parsed(found)
+        return self.codecs is not before
+
+    def add_codec(self, added: FittedGroup) -> bool:
+        """Returns False if another writer added one first, which the pool then has instead."""
+        name, count = added.group.name, self.codec_count + 1
+        wanted = (self.codecs or {}) | {name: self.fitted(name).with_member(added)}
+        self.codecs = _parsed(self._offer("codecs", _files(wanted), count))
+        return self.fitted(name).fingerprint == wanted[name].fingerprint
+
     def find_codecs(self) -> Codecs | None:
         """Returns None if they have yet to be fitted."""
         if self.codecs is not None:
             return self.codecs
         if (found := self._find("codecs")) is not None:
-            self.codecs = {name: FittedGroup.from_bytes(data) for name, data in found.items()}
+            self.codecs = _parsed(found)
         elif source := self.codec_source():
             files = {name: feature.codec for name, feature in source.features.items()}
             self.offer_codecs(read_codecs(Location(self.job.codecs_from or ""), files))
@@ -85,8 +109,7 @@ class SharedPool:
 
     def offer_codecs(self, codecs: Codecs) -> Codecs:
         """Returns the pool's codecs, which are these unless it has some."""
-        agreed = self._offer("codecs", {name: each.to_bytes() for name, each in codecs.items()})
-        self.codecs = {name: FittedGroup.from_bytes(data) for name, data in agreed.items()}
+        self.codecs = _parsed(self._offer("codecs", _files(codecs)))
         return self.codecs
 
     def codec_source(self) -> Metadata | None:
@@ -99,12 +122,14 @@ class SharedPool:
             raise JobError(f"codecs_from: {self.job.codecs_from} packs nothing; name another build")
         return source
 
-    def _offer(self, what: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
-        return save_first_fit(self.output, f"{self.scope}/{what}", files, lambda: self._find(what))
+    def _offer(self, what: str, files: Mapping[str, bytes], count: int = 0) -> dict[str, bytes]:
+        name = shared_name(self.scope, what, count)
+        return save_first_fit(self.output, name, files, lambda: self._find(what, count))
 
-    def _find(self, what: str) -> dict[str, bytes] | None:
+    def _find(self, what: str, count: int = 0) -> dict[str, bytes] | None:
+        """With a `count`, it looks for at least so many codecs."""
         # Publishing moves them from the one place to the other, so this order cannot miss them.
-        if (saved := load_fit(self.output, f"{self.scope}/{what}")) is not None:
+        if (saved := load_fit(self.output, shared_name(self.scope, what, count))) is not None:
             return saved
         build = last_build(self.output, current_metadata(self.output))
         pool = read_written_pool(self.output, build)
@@ -112,4 +137,14 @@ class SharedPool:
             return None
         if what == "schema":
             return {"": base64.b64decode(pool.written_schema)}
+        if sum(1 + len(each.later_schemes) for each in build.features.values()) < count:
+            return None
         return {name: read_file(self.output, each.codec) for name, each in build.features.items()}
+
+
+def _files(codecs: Codecs) -> dict[str, bytes]:
+    return {name: each.to_bytes() for name, each in codecs.items()}
+
+
+def _parsed(files: Mapping[str, bytes]) -> Codecs:
+    return {name: FittedGroup.from_bytes(data) for name, data in files.items()}
