@@ -125,12 +125,21 @@ def round_residuals(
 
 
 def add_centres(
-    residuals: Floats, factors: Floats, centres: Floats, chosen: Bytes, places: Counts, out: Floats
+    residuals: Floats,
+    factors: Floats,
+    centres: Floats,
+    chosen: Bytes,
+    places: Counts,
+    out: Floats,
+    details: Floats | None = None,
+    scales: Floats | None = None,
 ) -> None:
-    """Sets `out[places]` to `residuals * factors + centres[chosen]`."""
+    """Sets `out[places]` to `(residuals * factors + centres[chosen] + details) * scales`."""
     if loops := compiled():
-        loops.add_centres(residuals, factors, centres, chosen, places, out)
+        loops.add_centres(residuals, factors, centres, chosen, places, out, details, scales)
         return
     rows = residuals * factors[:, None]
     rows += centres.take(chosen, axis=0)
-    out[places] = rows
+    if details is not None:
+        rows += details
+    out[places] = rows if scales is None else rows * scales

@@ -14,6 +14,7 @@ import numpy as np
 
 from .arrays import Array, Bytes, Counts, Floats
 from .dispatch import compiled
+from .stages import StagedRotation
 
 MOST_CODE_BITS = 12
 # No level lies this far from zero.
@@ -60,6 +61,8 @@ class Trellis:
         levels: Those of each length of code in turn, up to the longest.
         gains: What a row's levels may be multiplied by, in order; a power of two of them.
         reaches: How far out each component may lie before its row takes a higher gain.
+        spares_last_gain: Whether the encoder leaves that index free, to mean something else.
+        rotation: Gives the components of whole rows. Without one, they are given as they are.
     """
 
     def __init__(
@@ -70,11 +73,15 @@ class Trellis:
         levels: Floats,
         gains: Floats,
         reaches: Floats,
+        *,
+        spares_last_gain: bool = False,
+        rotation: StagedRotation | None = None,
     ) -> None:
         self.row_bytes = row_bytes
         self.head_bits, self.gain_bits = head_bits, len(gains).bit_length() - 1
         self.code_bits, self.levels, self.gains = code_bits, levels, gains
         self.bits = head_bits + self.gain_bits + int(code_bits.sum(dtype=np.int64))
+        self._rotation = rotation or StagedRotation(len(code_bits), (), np.arange(len(code_bits)))
         self._inverse_reaches = 1 / reaches
         self._inverse_gains = np.divide(1, gains, np.zeros_like(gains), where=gains > 0)
         # Summed squares above which the next gain is the nearer.
@@ -86,37 +93,48 @@ class Trellis:
         slack = float(np.median(slacks).clip(0, 1)) if len(slacks) else 0
         even = lower * (1 - slack) + 2 * slack * np.sqrt(upper * upper - lower * lower)
         self._peak_edges = np.maximum(lower, even * (lower > 0)).astype(np.float32)
+        if spares_last_gain:
+            self._energy_edges[-1:] = self._peak_edges[-1:] = np.inf
 
     def encode(
-        self, components: Floats, scales: Floats, weights: Floats, which: Bytes, heads: Counts
+        self, rows: Floats, scales: Floats, weights: Floats, which: Bytes, heads: Counts
     ) -> Bytes:
-        """Packs `components * scales[which]`, by the least squared error times `weights[which]`."""
-        packed = np.empty((len(components), self.row_bytes), np.uint8)
+        """Packs components times `scales[which]`, by their least squared error times `weights`."""
         if loops := compiled():
+            packed = np.empty((len(rows), self.row_bytes), np.uint8)
             gains = self._inverse_reaches, self._energy_edges, self._peak_edges, self._inverse_gains
             tables = self.head_bits, self.code_bits, *gains, self._neighbours, self._candidates
-            loops.encode_trellis(components, scales, weights, heads, *tables, which, packed)
+            given = rows, scales, weights, heads, *tables, which
+            loops.encode_trellis(*given, packed, *self._rotation.forward)
             return packed
-        values = components * scales[which]
+        values = self._rotation.components(rows) * scales[which]
         gain = self._choose_gains(values)
         values *= self._inverse_gains[gain, None]
         steps, picks = self._search(np.ascontiguousarray(values.T), weights.T.take(which, axis=1))
         return self._packed(heads << self.gain_bits | gain, steps, picks)
 
-    def decode(self, packed: Bytes, spreads: Floats, which: Bytes) -> tuple[Floats, Floats]:
-        """Returns each row's `rint(levels * spreads[which])`, and its gain."""
+    def decode(
+        self, packed: Bytes, spreads: Floats, which: Bytes, unit: float = 0
+    ) -> tuple[Floats, Floats]:
+        """Returns each row's `rint(levels * spreads[which])`, rotated back, and its gain.
+
+        Given a `unit`, those whole numbers are first multiplied by it and by the gain.
+        """
         if loops := compiled():
-            values = np.empty((len(packed), len(self.code_bits)), np.float32)
+            values = np.empty((len(packed), self._rotation.width), np.float32)
             gains = np.empty(len(packed), np.float32)
-            tables = self.head_bits, self.code_bits, self.levels, self.gains
-            loops.decode_trellis(packed, *tables, spreads, which, values, gains)
+            given = packed, self.head_bits, self.code_bits, self.levels, self.gains, spreads, which
+            loops.decode_trellis(*given, values, gains, unit, *self._rotation.backward)
             return values, gains
         gain, window, pick = self.fields
         words = sliding_words(packed)
         places = SUBSETS.take(window.read(words)) + 4 * pick.read(words)
         places += first_level(self.code_bits)
         values = np.rint(self.levels.take(places) * spreads[which])
-        return values, self.gains.take(gain.read(words)[:, 0])
+        gains = self.gains.take(gain.read(words)[:, 0])
+        if unit:
+            values *= (gains * np.float32(unit))[:, None]
+        return self._rotation.rows(values), gains
 
     @cached_property
     def fields(self) -> tuple[BitFields, BitFields, BitFields]:
@@ -176,8 +194,12 @@ class Trellis:
         return self.levels.take(firsts + ((np.arange(4) - firsts) & 3), mode="clip")
 
     def _packed(self, heads: Counts, steps: Array, picks: Array) -> Bytes:
-        numbers = np.concatenate([heads[None].astype(np.int32), steps, picks]).astype(np.uint16)
-        lengths = self.head_bits + self.gain_bits, *[1] * len(steps), *(self.code_bits - 1).tolist()
+        # A long head goes in two halves, so that every number fits in 16 bits.
+        head_bits = self.head_bits + self.gain_bits
+        halves = np.stack([heads >> 16, heads & 0xFFFF]).astype(np.int32)
+        numbers = np.concatenate([halves, steps, picks]).astype(np.uint16)
+        lengths = [max(head_bits - 16, 0), min(head_bits, 16)]
+        lengths += [1] * len(steps) + (self.code_bits - 1).tolist()
         counts = np.array(lengths, np.int64)
         owners = np.repeat(np.arange(len(counts)), counts)
         shifts = (np.cumsum(counts)[owners] - 1 - np.arange(self.bits)).astype(np.uint16)

@@ -211,7 +211,7 @@ class BuildPipelines:
     ) -> None:
         """Runs a pipeline that will read and write `rows` rows in all."""
         with self.progress.stage(title, rows) as advance:
-            monitor = WorkerMonitor(advance, fails_fast=self.runner.is_local)
+            monitor = WorkerMonitor(advance, self.progress.note, fails_fast=self.runner.is_local)
             workers = WorkerContext(monitor, self.folder)
             self.runner.run(name, lambda pipeline: add_steps(pipeline, workers), monitor)
 

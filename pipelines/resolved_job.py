@@ -54,6 +54,7 @@ class ResolvedJob:
             self.listing.files,
             *self.listing.states,
             self.summaries,
+            [Location(path).stat() for path in _gradient_files(self.job) if not features],
             self.input_pool and self.input_pool.build_id,
             codec_fingerprints(features),
             "" if self.input_pool else preprocessing_digest(self.job),
@@ -64,7 +65,12 @@ class ResolvedJob:
 def worker_paths(resolved: ResolvedJob) -> list[str]:
     """What a cluster's workers must be able to reach."""
     pool = resolved.job.input.path if resolved.input_pool else ()
-    return [resolved.job.output, *(file.uri for file in resolved.listing.files), *pool]
+    gradients = () if pool or resolved.codec_source else _gradient_files(resolved.job)
+    return [resolved.job.output, *(file.uri for file in resolved.listing.files), *pool, *gradients]
+
+
+def _gradient_files(job: Job) -> list[str]:
+    return [path for spec in job.pack if spec.importance and (path := spec.importance.gradients)]
 
 
 def worker_extras(resolved: ResolvedJob) -> list[str]:

@@ -8,7 +8,8 @@ from typing import Any
 from packmix.schemas.job.paths import absolute_path, is_uri
 from packmix.schemas.job.spec import Job, PackSpec, QualityLimits
 
-_PATH_KEYS = {"path", "ark_root", "summary", "codecs_from", "transform_fn", "preprocessing_fn"}
+_PATH_KEYS = {"path", "ark_root", "summary", "gradients"}
+_PATH_KEYS |= {"codecs_from", "transform_fn", "preprocessing_fn"}
 _NOT_OF_BITS = {"max_missing", "max_drift"}
 
 
@@ -54,7 +55,8 @@ def packs_alike(job: Job, recorded: dict[str, Any]) -> bool:
         limits = QualityLimits.model_validate(shared)
         return [
             (
-                spec.model_dump(exclude={"quality"}),
+                spec.model_dump(exclude={"quality", "importance"}),
+                spec.importance and spec.importance.portable(),
                 spec.bits == "auto" and limits.under(spec.quality).model_dump(exclude=_NOT_OF_BITS),
             )
             for spec in map(PackSpec.model_validate, specs)

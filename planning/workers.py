@@ -3,13 +3,16 @@
 import functools
 import json
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from packmix.quantize.progress import FIT_THREAD, LISTENER
 from packmix.schemas import errors
 from packmix.schemas.errors import PackmixError
 from packmix.storage.filesystems.location import Location
@@ -17,6 +20,7 @@ from packmix.storage.filesystems.location import Location
 OnProgress = Callable[[int], None]
 T = TypeVar("T")
 
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_NOTES = 0.1, 5
 _REPORTED = "reported_by_packmix"
 _FAILURE_RECORD = "packmix failure record: "
 # Beam pickles a step even for a worker in this process, which must then find its way back.
@@ -30,10 +34,16 @@ class StoppedError(Exception):
 class WorkerMonitor:
     """Lets a launcher follow and stop the workers in its own process, and hear of any that fail."""
 
-    def __init__(self, on_progress: OnProgress | None = None, *, fails_fast: bool = False) -> None:
+    def __init__(
+        self,
+        on_progress: OnProgress | None = None,
+        note: Callable[[str], None] = lambda _: None,
+        *,
+        fails_fast: bool = False,
+    ) -> None:
         """Without `on_progress` there is no launcher, and errors are left as they are."""
         self._fails_fast = fails_fast
-        self._on_progress = on_progress
+        self._on_progress, self._note = on_progress, note
         self._token = uuid.uuid4().hex
         self._changed = threading.Condition()
         self._running = 0
@@ -93,6 +103,35 @@ class WorkerMonitor:
             if result is None:
                 return
             yield result
+
+    def fit(self, name: str, function: Callable[[], T]) -> T:
+        """Runs a group's fit, which writes nothing, so that stopping need not wait for it.
+
+        It ends itself at its next report, but LAPACK can take ten seconds to get there.
+        """
+        result, doing, noted_at = Future[T](), "", time.monotonic()
+
+        def listen(news: str) -> None:
+            nonlocal doing
+            doing = news or doing
+            if self._stopped:
+                raise StoppedError
+
+        def run() -> None:
+            LISTENER.set(listen)
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error)
+
+        # Not a daemon, since exiting frees the memory that BLAS works in.
+        threading.Thread(target=run, name=FIT_THREAD, daemon=False).start()
+        while not wait([result], _SECONDS_BETWEEN_LOOKS).done:
+            listen("")
+            if time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
+                noted_at = time.monotonic()
+                self._note(f"Fitting {name!r}: {doing or 'reading its sample'}")
+        return result.result()
 
     def stop(self) -> None:
         """Returns once no step is running, and none can start.

@@ -1,7 +1,8 @@
 """Frames that are coded together. A cell of `n` frames still takes `n * row_bytes` bytes.
 
 A cell is whole blocks from its start, and then the frames left over, each coded alone. A block's
-first bit is 1 and a lone frame's is 0, so padded cells decode without their lengths.
+first bit is 1 and a lone frame's is 0, so padded cells decode without their lengths. The last
+bit of a frame's bytes is a *mark*, which is 1 inside a block, so that a cut through one shows.
 
 A *carrier* holds all that one frame needs: its block's bytes, or its own and then zeros, and one
 more byte for its place in the block. Unlike a cell, a run of carriers may be cut anywhere.
@@ -13,7 +14,7 @@ from packmix.kernels.arrays import Bools, Bytes, Counts
 
 # Longer blocks leave more frames over, and need more rows to fit than a sample has.
 _MOST_BLOCK_VALUES = 512
-_NARROW_VALUES = 16
+_NARROW_VALUES = 39
 
 
 def frames_in_block(width: int) -> int:
@@ -37,6 +38,23 @@ def block_starts(frames: Counts, block_frames: int) -> Counts:
 
 def begins_block(packed: Bytes) -> Bools:
     return np.asarray(packed[:, 0] >= 0x80)
+
+
+def marked(blocks: Bytes) -> Bytes:
+    """Marks `[blocks, frames, row_bytes]` in place. The bits that give way go in the last byte."""
+    frames, lasts = blocks.shape[1], blocks[..., -1]
+    moved = (lasts[:, :-1] & 1) << np.arange(1, frames, dtype=np.uint8)
+    lasts[:, -1] |= np.bitwise_or.reduce(moved, axis=1)
+    lasts[:, 0] &= 0xFE
+    lasts[:, 1:] |= 1
+    return blocks
+
+
+def unmarked(blocks: Bytes) -> Bytes:
+    """Undoes `marked`, in place."""
+    frames, lasts = blocks.shape[1], blocks[..., -1]
+    lasts[:, :-1] = lasts[:, :-1] & 0xFE | lasts[:, -1:] >> np.arange(1, frames, dtype=np.uint8) & 1
+    return blocks
 
 
 def carrier_bytes(row_bytes: int, block_frames: int) -> int:

@@ -99,7 +99,7 @@ class FittedGroup:
         if self.curve:
             header["curve"] = [point.model_dump() for point in self.curve]
         if self.group.importance:
-            header["importance"] = self.group.importance.model_dump()
+            header["importance"] = self.group.importance.portable().model_dump()
             header["min_bits"] = self.group.min_bits
         arrays = {f"fitted_{n}": a for n, a in vars(self.drift_baseline).items() if a is not None}
         if self.accuracy:
@@ -182,8 +182,8 @@ class FittedGroup:
                 f"{where} was fitted with its columns in the order {some(fitted.columns)}; "
                 "list them in that order"
             )
-        asked_shares = group.importance, group.min_bits
-        if group.importance and asked_shares != (fitted.importance, fitted.min_bits):
+        shares = [(g.importance and g.importance.portable(), g.min_bits) for g in (group, fitted)]
+        if group.importance and shares[0] != shares[1]:
             raise JobError(f"{where} was fitted with another `importance` or `min_bits`; {remedy}")
         is_open = group.scheme == fitted.scheme or scheme_named(group.scheme).codec is None
         for key, asked, stored in (

@@ -121,7 +121,7 @@ def check_shape(group: FeatureGroup, shape: tuple[int, ...]) -> None:
     if width > (widest := scheme_named(group.scheme).max_width):
         raise JobError(
             f"packed group {group.name!r} has {width:,} values in a row, and `{group.scheme}` "
-            f"takes up to {widest:,}; use `scheme: uniform`"
+            f"takes up to {widest:,}; remove `scheme`"
         )
 
 
@@ -133,9 +133,15 @@ def _resolve(spec: PackSpec, schema: pa.Schema, earlier: Sequence[str]) -> Featu
     name = spec.name or columns[0]
     if name.startswith(RESERVED_PREFIX):
         raise JobError(f"names that start with {RESERVED_PREFIX!r} are reserved; rename {name!r}")
+    has_gradients = bool(spec.importance and spec.importance.gradients)
+    if has_gradients and spec.scheme == "auto":
+        spec = spec.model_copy(update={"scheme": "trellis"})
     scheme = scheme_named(spec.scheme)
     bits = max(scheme.bits) if spec.bits == "auto" else spec.bits
-    if spec.importance and scheme.codec and spec.scheme != "columnwise":
+    if spec.importance and spec.scheme not in (
+        "auto",
+        "trellis" if has_gradients else "columnwise",
+    ):
         raise JobError(
             f"packed group {name!r}: `{spec.scheme}` cannot share bits by `importance`; "
             "remove `scheme`"
@@ -155,7 +161,7 @@ def _resolve(spec: PackSpec, schema: pa.Schema, earlier: Sequence[str]) -> Featu
     if kind == "frames" and spec.importance and spec.importance.label:
         raise JobError(
             f"packed group {name!r}: a row's label says too little of one frame to learn "
-            "`importance` from; give `weights`"
+            "`importance` from; give `gradients` or `weights`"
         )
     group = FeatureGroup(
         name=name,

@@ -72,6 +72,7 @@ HARM: Mapping[str, type[InputError | QualityError]] = {
     "lost_sources": QualityError,
     "lost_sentinels": QualityError,
     "unfit_rows": QualityError,
+    "lost_outliers": QualityError,
 }
 
 # A job's `accept`: whole kinds, and kinds with the columns, sources or files that they may touch.

@@ -1,6 +1,7 @@
 """The fit stage, and its stand-in when codecs already exist."""
 
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +13,7 @@ import numpy.typing as npt
 import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 
+from packmix.kernels.arrays import Keys
 from packmix.planning.plan import Plan
 from packmix.planning.provenance import indices, keep_rows, origin_of, row_keys
 from packmix.planning.stored_codecs import Codecs, read_codecs
@@ -26,26 +28,32 @@ from packmix.schemas.errors import InputError, JobError
 from packmix.schemas.job.file import load_job
 from packmix.schemas.job.spec import PackSpec, QualityLimits
 from packmix.schemas.reserved import SPLIT
+from packmix.schemas.stored.record import FileInfo
 from packmix.schemas.stored.tuning import GroupCurve, Tuning
 from packmix.storage.builds.catalog import read_metadata
+from packmix.storage.builds.files import read_file, write_file
+from packmix.storage.builds.layout import WORK_FOLDER
 from packmix.storage.filesystems.location import Location
 
 from .artifacts import StagedArtifact, stage_artifact
 from .elements import as_batches
+from .manifest import check_draft
+from .memory import release_spare_memory
 from .merge import JoinByPosition, MergeInTree, Part
 from .read import is_from_train_reads
 
 _Conclude = Callable[[GroupStatistics], Any]
 # A bundle's statistics of a wide group take 4 MiB or more.
 _FAN_IN = 8
+_SPILL_BYTES = 12 << 20
 
 
 @beam.typehints.with_output_types(Codecs)
 class FitCodecs(beam.PTransform):
     """Fits a codec to each packed group, and emits them as one dictionary by name.
 
-    Memory is bounded by a sample of at most 64 MiB a group. For batches from `ReadBatches`, the
-    codecs are the same however the runner divides and orders the work.
+    Memory is bounded by a sample of 64 MiB a group, or 256 MiB for wide rows. For batches from
+    `ReadBatches`, the codecs are the same however the runner divides and orders the work.
 
         codecs = batches | FitCodecs([{"columns": ["embedding"], "bits": 4}])
 
@@ -120,11 +128,12 @@ def _gather(
     if is_from_train_reads(batches):
         settings = replace(settings, has_held_out_rows=False)
     monitor, staged = workers.monitor, stage_artifact(settings, workers, batches.pipeline)
+    folder = workers.staging_folder
     return (
         as_batches(batches, owner)
-        | "Observe" >> beam.ParDo(_Observe(staged, monitor)).with_output_types(Part)
-        | MergeInTree(_merge_seen, _FAN_IN, settings.tasks)
-        | "Conclude" >> beam.Map(_conclude, staged, conclude, monitor)
+        | "Observe" >> beam.ParDo(_Observe(staged, monitor, folder)).with_output_types(Part)
+        | MergeInTree(partial(_merge_seen, monitor, folder), _FAN_IN, settings.tasks)
+        | "Conclude" >> beam.Map(_conclude, staged, conclude, monitor, folder)
         | JoinByPosition(even_if_empty=not settings.train_rows)
         | "Check" >> beam.Map(_refuse_no_rows, bool(settings.groups or settings.specs), monitor)
     )
@@ -175,13 +184,33 @@ class _Seen:
     rows: int = 0
     # Whether some rows had lost the column that tells their split.
     is_unsure: bool = False
+    # Parts of each group's sample that wait in the build's folder.
+    spilled: list[tuple[str, Keys, FileInfo]] = field(default_factory=list)
+
+    def spill(self, folder: Location | None) -> Self:
+        """A runner keeps several copies of whatever is shuffled, and Flink a key's in its heap."""
+        for name, statistics in self.statistics.items():
+            if folder and statistics.sample and (taken := statistics.sample.take_out(_SPILL_BYTES)):
+                check_draft(folder)
+                path = f"{WORK_FOLDER}/sample-{secrets.token_hex(8)}.f32"
+                file = write_file(folder, path, pa.py_buffer(taken[1].reshape(-1)))
+                self.spilled.append((name, taken[0], file))
+        return self
+
+    def take_back(self, folder: Location) -> None:
+        for name, keys, file in self.spilled:
+            sample = self.statistics[name].sample
+            assert sample
+            sample.add(keys, np.frombuffer(read_file(folder, file), "<f4").reshape(len(keys), -1))
 
 
 class _Observe(beam.DoFn):
     """Emits what each bundle has seen, one group at a time."""
 
-    def __init__(self, settings: StagedArtifact[_Settings], monitor: WorkerMonitor) -> None:
-        self._settings, self._monitor = settings, monitor
+    def __init__(
+        self, settings: StagedArtifact[_Settings], monitor: WorkerMonitor, folder: Location | None
+    ) -> None:
+        self._settings, self._monitor, self._folder = settings, monitor, folder
 
     def start_bundle(self) -> None:
         self._seen: _Seen | None = None
@@ -212,20 +241,24 @@ class _Observe(beam.DoFn):
             return
         groups = [{name: each} for name, each in seen.statistics.items()]
         for position, statistics in enumerate(groups or [{}]):
-            yield GlobalWindows.windowed_value((position, replace(seen, statistics=statistics)))
+            with self._monitor.step():
+                part = replace(seen, statistics=statistics, spilled=[]).spill(self._folder)
+            yield GlobalWindows.windowed_value((position, part))
 
 
-def _merge_seen(parts: Iterable[_Seen]) -> _Seen:
+def _merge_seen(monitor: WorkerMonitor, folder: Location | None, parts: Iterable[_Seen]) -> _Seen:
     merged = _Seen()
     for part in parts:
         merged.rows += part.rows
         merged.is_unsure |= part.is_unsure
+        merged.spilled += part.spilled
         for name, statistics in part.statistics.items():
             merged.statistics.setdefault(name, statistics.emptied()).merge(statistics)
-    return merged
+    with monitor.step():
+        return merged.spill(folder)
 
 
-def _conclude(merged: Any, staged: Any, conclude: Any, monitor: WorkerMonitor) -> Any:
+def _conclude(merged: Any, staged: Any, conclude: Any, monitor: WorkerMonitor, folder: Any) -> Any:
     with monitor.step():
         (position, seen), settings = merged, staged.value
         if seen.is_unsure and seen.rows != settings.train_rows:
@@ -234,7 +267,10 @@ def _conclude(merged: Any, staged: Any, conclude: Any, monitor: WorkerMonitor) -
                 f"{settings.train_rows:,} train rows, so some may be held out; keep that column "
                 "through your own steps, or read with train_only=True"
             )
-        return position, {name: conclude(each) for name, each in seen.statistics.items()}
+        seen.take_back(folder)
+        release_spare_memory()
+        groups = seen.statistics.items()
+        return position, {name: monitor.fit(name, partial(conclude, each)) for name, each in groups}
 
 
 def _refuse_no_rows(concluded: Any, has_groups: bool, monitor: WorkerMonitor) -> Any:

@@ -1,10 +1,12 @@
 /* Every kernel. Each level's file includes this once, and names its table with TABLE. */
+#include "lanes.h"
 #include "rows.h"
 #include "bits.h"
 #include "statistics.h"
 #include "encode.h"
 #include "decode.h"
 #include "products.h"
+#include "stages.h"
 #include "trellis.h"
 #include "order.h"
 #include "draws.h"

@@ -5,18 +5,15 @@
 #define TILE_HEIGHT 6
 
 /* One instruction multiplies pairs of 16-bit numbers and adds each pair's products. */
-#if defined(VECTOR_BYTES) && VECTOR_BYTES == 64
+#if VECTOR_BYTES == 64
 #define PAIR_SUMS(one, other) _mm512_madd_epi16((__m512i)(one), (__m512i)(other))
-#elif defined(VECTOR_BYTES)
+#elif VECTOR_BYTES == 32
 #define PAIR_SUMS(one, other) _mm256_madd_epi16((__m256i)(one), (__m256i)(other))
 #elif defined(__SSE2__)
-#include <emmintrin.h>
-#define VECTOR_BYTES 16
 #define PAIR_SUMS(one, other) _mm_madd_epi16((__m128i)(one), (__m128i)(other))
 #endif
 
 #ifdef PAIR_SUMS
-#define LANES (VECTOR_BYTES / 4)
 /* Unsigned, so that a sum may wrap on its way, or in a row that is too long. */
 typedef uint32_t Sums __attribute__((vector_size(VECTOR_BYTES), aligned(2), may_alias));
 typedef uint32_t Pair __attribute__((aligned(2), may_alias));
@@ -128,8 +125,8 @@ KERNEL(round_residuals, "matrix:f4[mw] places:i8[r] low:f4[w] high:f4[w] centres
 }
 
 KERNEL(add_centres, "residuals:f4[rw] factors:f4[r] centres:f4[cw] chosen:u1[r] places:i8[r] "
-                    "out:f4[mw]!") {
-    const float *factors = DATA(1);
+                    "out:f4[mw]! details:f4[rw]? scales:f4[w]?") {
+    const float *factors = DATA(1), *restrict scales = DATA(7);
     const uint8_t *chosen = DATA(3);
     const int64_t *places = DATA(4);
     const ptrdiff_t width = SIZE('w');
@@ -137,9 +134,14 @@ KERNEL(add_centres, "residuals:f4[rw] factors:f4[r] centres:f4[cw] chosen:u1[r] 
         REQUIRE(places[row] >= 0 && places[row] < SIZE('m') && chosen[row] < SIZE('c'));
         const float *restrict residual = (const float *)DATA(0) + row * width;
         const float *restrict centre = (const float *)DATA(2) + chosen[row] * width;
+        const float *restrict detail = DATA(6) ? (const float *)DATA(6) + row * width : NULL;
         float *restrict out = (float *)DATA(5) + places[row] * width;
         const float factor = factors[row];
-        for (ptrdiff_t at = 0; at < width; at++) out[at] = residual[at] * factor + centre[at];
+        for (ptrdiff_t at = 0; at < width; at++) {
+            float value = residual[at] * factor + centre[at];
+            if (detail) value += detail[at];
+            out[at] = scales ? value * scales[at] : value;
+        }
     }
     return NULL;
 }

@@ -18,14 +18,6 @@ typedef struct {
         name.tile = tile;                                                                      \
     }
 
-typedef float Four __attribute__((vector_size(16), aligned(1), may_alias));
-#if defined(__clang__) || __GNUC__ >= 12
-#define PICK(one, other, ...) __builtin_shufflevector(one, other, __VA_ARGS__)
-#else
-typedef int32_t FourPlaces __attribute__((vector_size(16)));
-#define PICK(one, other, ...) __builtin_shuffle(one, other, (FourPlaces){__VA_ARGS__})
-#endif
-
 INLINE void transpose_four(const char *columns, ptrdiff_t across, float *out, ptrdiff_t width) {
     const Four a = *(const Four *)columns, b = *(const Four *)(columns + across);
     const Four c = *(const Four *)(columns + 2 * across), d = *(const Four *)(columns + 3 * across);

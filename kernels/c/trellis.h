@@ -1,37 +1,16 @@
-/* Trellis-coded rows, as in trellis.py. The eight states' costs lie in two vectors of four. */
+/* Trellis-coded rows, as in trellis.py. Each lane has a row. */
 
 #define MOST_CODE_BITS 12
-#define MOST_HEAD_BITS 16
+#define MOST_HEAD_BITS 26
 #define LEVEL_LIMIT 8
 #define RUNNING_SUMS 8
-/* Rows that are searched side by side, since each one's steps wait for each other. */
-#define ABREAST 4
+#define STATES 8
+/* Components whose levels are looked up together, ahead of the search that waits for them. */
+#define SEARCH_RUN 32
 /* Two bits for each window of four steps. */
 #define SUBSET(window) (0xD7827D28u >> 2 * (window) & 3)
 #define FIRST_LEVEL(bits) ((2 << (bits)) - 4)
 #define FIRST_CELL(bits) (2 * LEVEL_LIMIT * ((1 << (bits)) - 2))
-
-typedef float Four __attribute__((vector_size(16), aligned(4)));
-typedef uint64_t Words __attribute__((vector_size(32)));
-typedef int32_t FourMarks __attribute__((vector_size(16)));
-
-INLINE Four lesser(Four one, Four other) {
-#ifdef __SSE__
-    return __builtin_ia32_minps(one, other);
-#else
-    const FourMarks is_less = one < other;
-    return (Four)((is_less & (FourMarks)one) | (~is_less & (FourMarks)other));
-#endif
-}
-
-INLINE unsigned bits_where_less(Four one, Four other) {
-    const FourMarks is_less = one < other;
-#ifdef __SSE__
-    return (unsigned)__builtin_ia32_movmskps((Four)is_less);
-#else
-    return (unsigned)((is_less[0] & 1) | (is_less[1] & 2) | (is_less[2] & 4) | (is_less[3] & 8));
-#endif
-}
 
 /* Returns the bits of a gain's index, or -1 unless a row of so many bytes holds everything. */
 static int check_trellis(const uint8_t *code_bits, ptrdiff_t count, int64_t head_bits,
@@ -48,153 +27,131 @@ static int check_trellis(const uint8_t *code_bits, ptrdiff_t count, int64_t head
     return total <= 8 * bytes ? gain_bits : -1;
 }
 
-/* Scales the row into `values`, which is padded with zeros to whole running sums. */
-INLINE ptrdiff_t choose_gain(const float *restrict components, const float *restrict scales,
-                             const float *restrict inverse_reaches, ptrdiff_t count,
-                             const float *edges, const float *peak_edges, ptrdiff_t edge_count,
-                             float *restrict values) {
-    /* Floats that are not negative order as their bits do. */
-    int32_t peak = 0;
-    for (ptrdiff_t at = 0; at < count; at++) {
-        values[at] = components[at] * scales[at];
-        const int32_t reach = (int32_t)bits_of(fabsf(values[at]) * inverse_reaches[at]);
-        peak = reach > peak ? reach : peak;
-    }
-    Four first = {0}, second = {0};
-    for (ptrdiff_t at = 0; at < count; at += RUNNING_SUMS) {
-        const Four *eight = (const Four *)(values + at);
-        first += eight[0] * eight[0];
-        second += eight[1] * eight[1];
-    }
-    const float energy =
-        first[0] + first[1] + first[2] + first[3] + second[0] + second[1] + second[2] + second[3];
-    int32_t by_energy = 0, by_peak = 0;
+/* Scales the values, and returns each lane's gain. */
+INLINE LaneInts choose_gains(Lanes *restrict values, const int32_t *places,
+                             const float *restrict scales, const float *restrict inverse_reaches,
+                             ptrdiff_t count, const float *edges, const float *peak_edges,
+                             ptrdiff_t edge_count) {
+    Lanes sums[RUNNING_SUMS] = {0}, peaks[2] = {0};
+    for (ptrdiff_t first = 0; first < count; first += RUNNING_SUMS)
+#pragma GCC unroll 8
+        for (int part = 0; part < RUNNING_SUMS; part++) {
+            const ptrdiff_t at = first + part;
+            if (at >= count) break;
+            const Lanes value = values[places[at]] *= scales[at];
+            const Lanes size = (Lanes)((LaneInts)value & INT32_MAX);
+            sums[part] += value * value;
+            peaks[part % 2] = greater(size * inverse_reaches[at], peaks[part % 2]);
+        }
+    Lanes energy = sums[0], peak = greater(peaks[0], peaks[1]);
+    for (int part = 1; part < RUNNING_SUMS; part++) energy += sums[part];
+    LaneInts by_energy = {0}, by_peak = {0};
     for (ptrdiff_t at = 0; at < edge_count; at++) {
-        by_energy += edges[at] < energy;
-        by_peak += peak_edges[at] < float_of((uint32_t)peak);
+        by_energy -= edges[at] < energy;
+        by_peak -= peak_edges[at] < peak;
     }
-    return by_energy > by_peak ? by_energy : by_peak;
+    return by_energy + ((by_peak - by_energy) & (by_peak > by_energy));
 }
 
 /* Divides by the gain, and finds each value's cell. Even NaN gets one within the table. */
-INLINE void find_spans(float *restrict values, float inverse_gain, const float *restrict per_unit,
-                       const int32_t *restrict zero_cell, ptrdiff_t count,
-                       int32_t *restrict cells) {
-    for (ptrdiff_t at = 0; at < count; at++) {
-        float value = values[at] * inverse_gain;
-        value = value > -LEVEL_LIMIT ? value : -LEVEL_LIMIT;
-        values[at] = value = value < LEVEL_LIMIT ? value : LEVEL_LIMIT;
-        const float place = value * per_unit[at], last = LEVEL_LIMIT * per_unit[at] - 1;
-        const float bounded = place < last ? place : last;
-        const int32_t whole = (int32_t)bounded;
-        cells[at] = zero_cell[at] + whole - ((float)whole > bounded);
-    }
+INLINE LaneInts level_cells(Lanes *value, Lanes inverse_gains, int bits) {
+    const Lanes limit = all_lanes(LEVEL_LIMIT);
+    *value = lesser(greater(*value * inverse_gains, -limit), limit);
+    const Lanes place = lesser(*value * (float)(1 << bits), all_lanes((LEVEL_LIMIT << bits) - 1));
+    const LaneInts whole = __builtin_convertvector(place, LaneInts);
+    return FIRST_CELL(bits) + (LEVEL_LIMIT << bits) + whole +
+           (__builtin_convertvector(whole, Lanes) > place);
 }
 
-/* Turns `cells` into the first of each value's four levels, and fills in its window of steps. */
-INLINE void search_paths(const float *restrict values, const float *const *weights,
-                         const uint16_t *restrict neighbours, const Four *restrict candidates,
-                         ptrdiff_t count, ptrdiff_t stride, int32_t *restrict cells,
-                         uint8_t *restrict windows) {
-    Four lower[ABREAST], upper[ABREAST];
-    for (int row = 0; row < ABREAST; row++) {
-        lower[row] = (Four){0, INFINITY, INFINITY, INFINITY};
-        upper[row] = (Four){INFINITY, INFINITY, INFINITY, INFINITY};
-    }
-    for (ptrdiff_t at = 0; at < count; at++) {
-#pragma GCC unroll 4
-        for (int row = 0; row < ABREAST; row++) {
-            const ptrdiff_t own = row * stride + at;
-            const Four misses = values[own] - candidates[cells[own] = neighbours[cells[own]]];
-            const Four errors = misses * misses * weights[row][at];
-            /* A step of 1, or a start in the upper states, swaps subsets 0 and 2, and 1 and 3. */
-            const Four plain = {errors[0], errors[2], errors[1], errors[3]};
-            const Four swapped = {errors[2], errors[0], errors[3], errors[1]};
-            const Four even_low = lower[row] + plain, even_up = upper[row] + swapped;
-            const Four odd_low = lower[row] + swapped, odd_up = upper[row] + plain;
-            const Four even = lesser(even_up, even_low), odd = lesser(odd_up, odd_low);
-            windows[own] = (uint8_t)(bits_where_less(even_up, even_low) |
-                                     bits_where_less(odd_up, odd_low) << 4);
-            lower[row] = (Four){even[0], odd[0], even[1], odd[1]};
-            upper[row] = (Four){even[2], odd[2], even[3], odd[3]};
+/* Turns each value into the first of its four levels, times 256, and a bit for each state that is
+ * best reached from an upper one. Returns the best last states. */
+INLINE LaneInts search_paths(Lanes *values, const int32_t *places, Lanes inverse_gains,
+                             const uint8_t *code_bits, const float *weights,
+                             const uint16_t *neighbours, const float *candidates, ptrdiff_t count) {
+    Lanes costs[STATES];
+    for (int state = 0; state < STATES; state++) costs[state] = all_lanes(state ? INFINITY : 0);
+    for (ptrdiff_t start = 0; start < count; start += SEARCH_RUN) {
+        const ptrdiff_t run = least(SEARCH_RUN, count - start);
+        LaneInts firsts[SEARCH_RUN];
+        Lanes levels[SEARCH_RUN][4];
+        for (ptrdiff_t at = 0; at < run; at++)
+            firsts[at] = level_cells(values + places[start + at], inverse_gains,
+                                     code_bits[start + at]);
+        for (ptrdiff_t at = 0; at < run; at++) {
+            int32_t *own = (int32_t *)(firsts + at);
+            ptrdiff_t entries[LANES];
+#pragma GCC unroll 16
+            for (int lane = 0; lane < LANES; lane++)
+                entries[lane] = 4 * (ptrdiff_t)(own[lane] = neighbours[own[lane]]);
+            load_fours(candidates, entries, levels[at]);
+        }
+        for (ptrdiff_t at = 0; at < run; at++) {
+            Lanes errors[4], next[STATES];
+            for (int subset = 0; subset < 4; subset++) {
+                const Lanes miss = values[places[start + at]] - levels[at][subset];
+                errors[subset] = miss * miss * weights[start + at];
+            }
+            LaneInts marks = firsts[at] << STATES;
+#pragma GCC unroll 8
+            for (int state = 0; state < STATES; state++) {
+                const Lanes lower = costs[state / 2] + errors[SUBSET(state)];
+                const Lanes upper = costs[(state + STATES) / 2] + errors[SUBSET(state + STATES)];
+                marks = mark_less(marks, upper, lower, 1 << state);
+                next[state] = lesser(upper, lower);
+            }
+            for (int state = 0; state < STATES; state++) costs[state] = next[state];
+            values[places[start + at]] = (Lanes)marks;
         }
     }
-    unsigned states[ABREAST] = {0};
-    for (int row = 0; row < ABREAST; row++) {
-        float costs[8];
-        memcpy(costs, lower + row, sizeof(Four));
-        memcpy(costs + 4, upper + row, sizeof(Four));
-        for (unsigned state = 1; state < 8; state++)
-            states[row] = costs[state] < costs[states[row]] ? state : states[row];
+    LaneInts best = {0};
+    for (int state = 1; state < STATES; state++) {
+        const LaneInts is_less = costs[state] < costs[0];
+        best = (is_less & state) | (~is_less & best);
+        costs[0] = lesser(costs[state], costs[0]);
     }
+    return best;
+}
+
+/* Sets a number of up to 32 bits, from that place on, in rows of words whose first bit is highest. */
+INLINE void put_bits(LaneBits *words, uint64_t place, LaneBits number, int bits) {
+    const int end = (int)(place % 32) + bits;
+    if (end > 32) words[place / 32 + 1] |= number << (64 - end);
+    if (bits) words[place / 32] |= end > 32 ? number >> (end - 32) : number << (32 - end);
+}
+
+/* Follows the best paths back, and writes their steps and picks, which end at `end`. */
+INLINE void write_paths(const LaneBits *marks, const int32_t *places, LaneBits states,
+                        const uint8_t *code_bits, ptrdiff_t count, uint64_t first_step,
+                        uint64_t end, LaneBits *words) {
     for (ptrdiff_t at = count; at--;) {
-#pragma GCC unroll 4
-        for (int row = 0; row < ABREAST; row++) {
-            uint8_t *window = windows + row * stride + at;
-            const unsigned state = states[row], place = state >> 1 | (state & 1) << 2;
-            *window = (uint8_t)(state | (*window >> place & 1) << 3);
-            states[row] = *window >> 1;
-        }
+        const LaneBits own = marks[places[at]], first = own >> STATES;
+        const LaneBits window = states | (own >> states & 1) << 3;
+        const LaneBits place = first + ((SUBSET(window) - first) & 3);
+        const int bits = code_bits[at];
+        put_bits(words, first_step + (uint64_t)at, window & 1, 1);
+        put_bits(words, end -= (uint64_t)bits - 1, (place - FIRST_LEVEL(bits)) >> 2, bits - 1);
+        states = window >> 1;
     }
 }
 
-typedef struct {
-    uint8_t *next;
-    uint64_t waiting;
-    int held;
-} BitWriter;
-
-/* Takes up to 56 bits. Writes 8 bytes at a time, so the row needs that much room beyond it. */
-INLINE void put_bits(BitWriter *writer, uint64_t number, int bits) {
-    writer->waiting = writer->waiting << bits | number;
-    writer->held += bits;
-    const uint64_t word = __builtin_bswap64(writer->waiting << 1 << (63 - writer->held));
-    memcpy(writer->next, &word, sizeof word);
-    writer->next += writer->held >> 3;
-    writer->held &= 7;
-}
-
-/* `windows` is padded with zeros to a multiple of 8. Only the first `picked` have picks. */
-INLINE void write_path(BitWriter writer, const uint8_t *restrict windows,
-                       int32_t *restrict firsts, const uint8_t *restrict code_bits,
-                       const int32_t *restrict first_levels, ptrdiff_t count, ptrdiff_t picked) {
-    for (ptrdiff_t at = 0; at < count; at += 8) {
-        uint64_t eight;
-        memcpy(&eight, windows + at, sizeof eight);
-        /* The product gathers each byte's lowest bit in its top byte, the first highest. */
-        const uint32_t steps = (uint32_t)((eight & 0x0101010101010101) * 0x8040201008040201 >> 56);
-        const int bits = (int)least(8, count - at);
-        put_bits(&writer, steps >> (8 - bits), bits);
-    }
-    for (ptrdiff_t at = 0; at < picked; at++) {
-        const int32_t place = firsts[at] + (((int32_t)SUBSET(windows[at]) - firsts[at]) & 3);
-        firsts[at] = (place - first_levels[at]) >> 2;
-    }
-    ptrdiff_t at = 0;
-    for (; at + 4 <= picked; at += 4) {
-        uint64_t four = 0;
-        int bits = 0;
-#pragma GCC unroll 4
-        for (int part = 0; part < 4; part++) {
-            four = four << (code_bits[at + part] - 1) | (uint32_t)firsts[at + part];
-            bits += code_bits[at + part] - 1;
-        }
-        put_bits(&writer, four, bits);
-    }
-    for (; at < picked; at++) put_bits(&writer, (uint32_t)firsts[at], code_bits[at] - 1);
+/* Returns how many rows may go side by side, since they share a basis. */
+INLINE ptrdiff_t alike_rows(const uint8_t *which, ptrdiff_t left) {
+    ptrdiff_t count = 1;
+    while (count < least(LANES, left) && which[count] == which[0]) count++;
+    return count;
 }
 
 KERNEL(encode_trellis,
-       "components:f4[rn] scales:f4[kn] weights:f4[kn] heads:i8[r] head_bits:i8 code_bits:u1[n] "
+       "rows:f4[rw] scales:f4[kn] weights:f4[kn] heads:i8[r] head_bits:i8 code_bits:u1[n] "
        "inverse_reaches:f4[n] edges:f4[e] peak_edges:f4[e] inverse_gains:f4[g] "
-       "neighbours:u2[c] candidates:f4[lf] which:u1[r] out:u1[rb]!") {
-    const float *components = DATA(0), *inverse_gains = DATA(9);
+       "neighbours:u2[c] candidates:f4[lf] which:u1[r] out:u1[rb]!" STAGE_ARGUMENTS) {
+    STAGES(stages, 14);
+    const float *inverse_gains = DATA(9);
     const int64_t *heads = DATA(3);
     const uint8_t *code_bits = DATA(5), *which = DATA(12);
     const uint16_t *neighbours = DATA(10);
     uint8_t *out = DATA(13);
-    const ptrdiff_t rows = SIZE('r'), count = SIZE('n'), bytes = SIZE('b');
-    const ptrdiff_t stride = (count / RUNNING_SUMS + 1) * RUNNING_SUMS;
+    const ptrdiff_t rows = SIZE('r'), count = SIZE('n'), bytes = SIZE('b'), word_count = bytes / 4 + 1;
     const int gain_bits = check_trellis(code_bits, count, NUMBER(4), SIZE('g'), SIZE('l'), bytes);
     REQUIRE(gain_bits >= 0 && SIZE('e') == SIZE('g') - 1 && SIZE('f') == 4);
     const int head_bits = (int)NUMBER(4);
@@ -202,112 +159,104 @@ KERNEL(encode_trellis,
     for (ptrdiff_t at = 0; at < SIZE('c'); at++)
         highest = neighbours[at] > highest ? neighbours[at] : highest;
     REQUIRE(!count || highest < SIZE('l'));
-    SCRATCH(float, per_unit, count);
-    SCRATCH(int32_t, zero_cell, count);
-    SCRATCH(int32_t, first_levels, count);
+    const uint64_t first_step = (uint64_t)(head_bits + gain_bits);
+    uint64_t end = first_step;
     for (ptrdiff_t at = 0; at < count; at++) {
         REQUIRE(FIRST_CELL(code_bits[at] + 1) <= SIZE('c'));
-        per_unit[at] = (float)(1 << code_bits[at]);
-        zero_cell[at] = FIRST_CELL(code_bits[at]) + (LEVEL_LIMIT << code_bits[at]);
-        first_levels[at] = FIRST_LEVEL(code_bits[at]);
+        end += code_bits[at];
     }
-    ptrdiff_t picked = count;
-    while (picked && code_bits[picked - 1] == 1) picked--;
-    SCRATCH(float, values, ABREAST * stride);
-    SCRATCH(int32_t, cells, ABREAST * stride);
-    SCRATCH(uint8_t, windows, ABREAST * stride);
-    SCRATCH(uint8_t, written, bytes + 8);
-    for (ptrdiff_t first = 0; first < rows; first += ABREAST) {
-        ptrdiff_t gain[ABREAST];
-        const float *weights[ABREAST];
-        for (int row = 0; row < ABREAST; row++) {
-            /* The last row stands in for those beyond it. */
-            const ptrdiff_t own = least(first + row, rows - 1);
-            REQUIRE(which[own] < SIZE('k'));
-            const float *scales = (const float *)DATA(1) + which[own] * count;
-            weights[row] = (const float *)DATA(2) + which[own] * count;
-            gain[row] = choose_gain(components + own * count, scales, DATA(6), count, DATA(7),
-                                    DATA(8), SIZE('e'), values + row * stride);
-            find_spans(values + row * stride, inverse_gains[gain[row]], per_unit, zero_cell, count,
-                       cells + row * stride);
+    SCRATCH(Lanes, values, stages.width);
+    SCRATCH(LaneBits, words, word_count);
+    SCRATCH(uint32_t, written, word_count);
+    for (ptrdiff_t first = 0, abreast; first < rows; first += abreast) {
+        REQUIRE(which[first] < SIZE('k'));
+        abreast = alike_rows(which + first, rows - first);
+        LaneBits head = {0};
+        for (ptrdiff_t lane = 0; lane < abreast; lane++) {
+            REQUIRE(heads[first + lane] >= 0 && heads[first + lane] >> head_bits == 0);
+            head[lane] = (uint32_t)heads[first + lane];
         }
-        search_paths(values, weights, neighbours, DATA(11), count, stride, cells, windows);
-        for (int row = 0; row < least(ABREAST, rows - first); row++) {
-            const int64_t head = heads[first + row];
-            REQUIRE(head >= 0 && head >> head_bits == 0);
-            BitWriter writer = {written, 0, 0};
-            put_bits(&writer, (uint32_t)(head << gain_bits | gain[row]), head_bits + gain_bits);
-            write_path(writer, windows + row * stride, cells + row * stride, code_bits,
-                       first_levels, count, picked);
-            memcpy(out + (first + row) * bytes, written, (size_t)bytes);
+        const float *scales = (const float *)DATA(1) + which[first] * count;
+        const float *weights = (const float *)DATA(2) + which[first] * count;
+        load_lanes((const float *)DATA(0) + first * stages.width, abreast, stages.width, values);
+        rotate_in_stages(&stages, values);
+        const LaneInts gains =
+            choose_gains(values, stages.places, scales, DATA(6), count, DATA(7), DATA(8), SIZE('e'));
+        Lanes inverse;
+        for (int lane = 0; lane < LANES; lane++) inverse[lane] = inverse_gains[gains[lane]];
+        const LaneInts states = search_paths(values, stages.places, inverse, code_bits, weights,
+                                             neighbours, DATA(11), count);
+        memset(words, 0, (size_t)word_count * sizeof *words);
+        put_bits(words, 0, head, head_bits);
+        put_bits(words, (uint64_t)head_bits, (LaneBits)gains, gain_bits);
+        write_paths((LaneBits *)values, stages.places, (LaneBits)states, code_bits, count,
+                    first_step, end, words);
+        for (ptrdiff_t lane = 0; lane < abreast; lane++) {
+            for (ptrdiff_t at = 0; at < word_count; at++)
+                written[at] = __builtin_bswap32(words[at][lane]);
+            memcpy(out + (first + lane) * bytes, written, (size_t)bytes);
         }
     }
     return NULL;
 }
 
-/* Returns at least 57 bits from that place on, the first highest. */
-INLINE uint64_t bits_from(const uint8_t *row, uint64_t place) {
-    uint64_t word;
-    memcpy(&word, row + (place >> 3), sizeof word);
-    return __builtin_bswap64(word) << (place & 7);
+INLINE LaneBits get_bits(const LaneBits *words, uint64_t place, int bits) {
+    const int start = (int)(place % 32);
+    const LaneBits from = words[place / 32] << start | words[place / 32 + 1] >> 1 >> (31 - start);
+    return from >> 1 >> (31 - bits);
 }
 
-/* Where four components' picks lie, and how each becomes the place of a level. */
-typedef struct {
-    Words shifts, masks, first_levels;
-    uint64_t start;
-} PickFields;
-
-/* The subsets of four components, by the seven steps that end with theirs. */
-#define SUBSETS_1(n) \
-    {SUBSET((n) >> 3), SUBSET((n) >> 2 & 15), SUBSET((n) >> 1 & 15), SUBSET((n) & 15)}
-#define SUBSETS_4(n) SUBSETS_1(n), SUBSETS_1(n + 1), SUBSETS_1(n + 2), SUBSETS_1(n + 3)
-#define SUBSETS_16(n) SUBSETS_4(n), SUBSETS_4(n + 4), SUBSETS_4(n + 8), SUBSETS_4(n + 12)
-#define SUBSETS_64(n) SUBSETS_16(n), SUBSETS_16(n + 16), SUBSETS_16(n + 32), SUBSETS_16(n + 48)
-static const Words FOUR_SUBSETS[128] = {SUBSETS_64(0), SUBSETS_64(64)};
-
+/* With a `unit` other than 0, components are multiplied by that and their gain, and rotated. */
 KERNEL(decode_trellis,
        "packed:u1[rb] head_bits:i8 code_bits:u1[n] levels:f4[l] gains:f4[g] spreads:f4[kn] "
-       "which:u1[r] out:f4[rn]! row_gains:f4[r]!") {
+       "which:u1[r] out:f4[rw]! row_gains:f4[r]! unit:f8" STAGE_ARGUMENTS) {
+    STAGES(stages, 10);
     const uint8_t *packed = DATA(0), *restrict code_bits = DATA(2), *which = DATA(6);
-    const float *restrict levels = DATA(3), *gains = DATA(4);
-    float *restrict out = DATA(7), *row_gains = DATA(8);
-    const ptrdiff_t count = SIZE('n'), bytes = SIZE('b');
+    const float *gains = DATA(4), unit = (float)REAL(9);
+    const ptrdiff_t rows = SIZE('r'), count = SIZE('n'), bytes = SIZE('b');
+    const ptrdiff_t word_count = bytes / 4 + 2;
     const int gain_bits = check_trellis(code_bits, count, NUMBER(1), SIZE('g'), SIZE('l'), bytes);
     REQUIRE(gain_bits >= 0);
     const uint64_t head_bits = (uint64_t)NUMBER(1), first_step = head_bits + (uint64_t)gain_bits;
-    /* Four picks always fit in one word. Components beyond the last read one of the first levels. */
-    const ptrdiff_t fours = (count + 3) / 4;
-    SCRATCH(PickFields, fields, fours);
-    uint64_t next_pick = first_step + (uint64_t)count;
-    for (ptrdiff_t at = 0; at < count; at++) {
-        PickFields *four = fields + at / 4;
-        const int part = at % 4, bits = code_bits[at] - 1;
-        if (!part) four->start = next_pick;
-        next_pick += (uint64_t)bits;
-        four->shifts[part] = 62 - (next_pick - four->start);
-        four->masks[part] = (4u << bits) - 4;
-        four->first_levels[part] = FIRST_LEVEL(bits + 1);
-    }
-    SCRATCH(uint8_t, own, bytes + 8);
-    SCRATCH(Four, found, fours);
-    for (ptrdiff_t row = 0; row < SIZE('r'); row++, out += count) {
-        memcpy(own, packed + row * bytes, (size_t)bytes);
-        row_gains[row] = gains[bits_from(own, head_bits) >> 1 >> (63 - gain_bits)];
-        uint64_t window = 0;
-        for (ptrdiff_t at = 0; at < fours; at++) {
-            const PickFields *four = fields + at;
-            window = (window << 4 | bits_from(own, first_step + 4 * (uint64_t)at) >> 60) & 127;
-            const uint64_t picks = bits_from(own, four->start);
-            const Words places =
-                (picks >> four->shifts & four->masks) + four->first_levels + FOUR_SUBSETS[window];
-            found[at] = (Four){levels[places[0]], levels[places[1]], levels[places[2]],
-                               levels[places[3]]};
+    SCRATCH(float, levels, SIZE('l') + LANE_TABLE);
+    memcpy(levels, DATA(3), (size_t)SIZE('l') * sizeof *levels);
+    SCRATCH(float, copies, LANES * word_count);
+    SCRATCH(LaneBits, words, word_count);
+    SCRATCH(Lanes, values, stages.width);
+    for (ptrdiff_t first = 0, abreast; first < rows; first += abreast) {
+        REQUIRE(which[first] < SIZE('k'));
+        abreast = alike_rows(which + first, rows - first);
+        for (ptrdiff_t lane = 0; lane < abreast; lane++)
+            memcpy(copies + lane * word_count, packed + (first + lane) * bytes, (size_t)bytes);
+        load_lanes(copies, abreast, word_count, (Lanes *)words);
+        for (ptrdiff_t at = 0; at < word_count; at++) {
+            const LaneBits halves = words[at] << 16 | words[at] >> 16;
+            words[at] = (halves & 0x00FF00FF) << 8 | (halves >> 8 & 0x00FF00FF);
         }
-        REQUIRE(which[row] < SIZE('k'));
-        const float *restrict spreads = (const float *)DATA(5) + which[row] * count;
-        const float *restrict values = (const float *)found;
-        for (ptrdiff_t at = 0; at < count; at++) out[at] = rintf(values[at] * spreads[at]);
+        const LaneBits gain = get_bits(words, head_bits, gain_bits);
+        Lanes factors;
+        for (int lane = 0; lane < LANES; lane++) factors[lane] = gains[gain[lane]];
+        memcpy((float *)DATA(8) + first, &factors, (size_t)abreast * sizeof(float));
+        if (unit) factors *= unit;
+        else factors = all_lanes(1);
+        if (first && stages.count)
+            for (ptrdiff_t at = 0; at < stages.width; at++)
+                if (!is_taken[at]) values[at] = (Lanes){0};
+        const float *restrict spreads = (const float *)DATA(5) + which[first] * count;
+        LaneBits window = {0}, steps = {0};
+        uint64_t next_pick = first_step + (uint64_t)count;
+        for (ptrdiff_t at = 0; at < count; at++) {
+            const int bits = code_bits[at];
+            if (at % 16 == 0) steps = get_bits(words, first_step + (uint64_t)at, 16) << 16;
+            window = (window << 1 | steps >> 31) & 15;
+            steps <<= 1;
+            const LaneBits place = get_bits(words, next_pick, bits - 1) << 2 | SUBSET(window);
+            next_pick += (uint64_t)bits - 1;
+            const Lanes level = look_up_lanes(levels + FIRST_LEVEL(bits), 2 << bits, place);
+            values[stages.places[at]] = round_lanes(level * spreads[at]) * factors;
+        }
+        rotate_in_stages(&stages, values);
+        store_lanes(values, abreast, stages.width, (float *)DATA(7) + first * stages.width);
     }
     return NULL;
 }

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import NoReturn
 import click
 
 from packmix.kernels.dispatch import describe_kernels, level_in_use
+from packmix.quantize.progress import FIT_THREAD
 from packmix.schemas.errors import JobError, PackmixError
 from packmix.schemas.printing import printable
 
@@ -139,5 +141,9 @@ def main() -> NoReturn:
     sys.setswitchinterval(0.0002)
     claim_process()
     status = run(sys.argv[1:])
+    if status and any(thread.name == FIT_THREAD for thread in threading.enumerate()):
+        # All has been cleaned up, and Python would wait for a fit that nobody wants.
+        sys.stdout.flush()
+        os._exit(status)
     gc.freeze()
     sys.exit(status)

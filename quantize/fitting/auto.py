@@ -9,10 +9,13 @@ from packmix.schemas.registry import SCHEMES
 
 from ..codec import Codec
 from ..quality.evaluation import round_trip
-from ..schemes import columnwise, pca, quantile, uniform
+from ..schemes import columnwise, quantile, uniform
 from ..schemes.buckets import Spacing
 from ..schemes.fit_statistics import EvalSample, FitStatistics
 from ..schemes.scheme import Scheme, scheme_named
+from ..schemes.trellis import scheme as trellis
+from ..schemes.trellis.design import WIDE
+from ..summaries.outliers import OutlierBounds
 from ..summaries.sentinels import LEAST_REPEATS, MOST_SENTINELS_AT_AN_END, RARE_SHARE, SPARSE_SHARE
 from .selector import LEAST_ROWS_TO_COMPARE, Candidate, CodecSelector, FitResult
 
@@ -50,11 +53,14 @@ def select_codec(stats: FitStatistics) -> FitResult:
         return FitResult(candidates[0].fit(stats), "too few rows to compare schemes")
     if is_scalars:
         return _choose_for_scalars(stats, candidates)
-    return _with_lost_outliers(_choose_for_vectors(stats, candidates), stats)
+    return with_lost_outliers(_choose_for_vectors(stats, candidates), stats, stats.ordinary_bounds)
 
 
 def _competes(scheme: Scheme, stats: FitStatistics, is_scalars: bool) -> bool:
     if scheme.codec is None or not scheme.suits(stats):
+        return False
+    if scheme.codec.scheme == "pca" and stats.width > WIDE:
+        # It takes up to a minute to fit, only to lose to `trellis`.
         return False
     if not is_scalars:
         # `_bucket_candidates` adds bucket schemes where needed. Here they only cover fractions.
@@ -95,26 +101,30 @@ def _choose_for_vectors(stats: FitStatistics, candidates: list[Candidate]) -> Fi
     """Picks among schemes that treat all values alike, unless some values must stay exact."""
     selector, (exact, *fallbacks) = CodecSelector(stats), _bucket_candidates(stats)
     favoured = exact._replace(margin_db=_EXACTNESS_DB)
+
+    def balanced(noise: float) -> list[Candidate]:
+        fit = partial(trellis.fit_trellis, noise=noise)
+        return [Candidate("balanced trellis", fit)] * trellis.SCHEME.suits(stats)
+
     if _marks_whole_rows(stats):
         # Silence or padding is one point, which a rotation can keep apart without buckets.
-        return selector.choose([*candidates, favoured], fallbacks)
+        return selector.choose([*candidates, favoured], fallbacks, balanced)
     if reason := _must_be_exact(stats):
         return selector.choose([exact], fallbacks)._replace(choice=reason)
 
     def on_ordinary_values(each: Candidate) -> Candidate:
         bounds = stats.ordinary_bounds
+        if scheme_named(each.name).holds_far_rows:
+            return each
         return each._replace(fit=lambda train: each.fit(train.without_outliers(bounds)))
 
-    # Only the bucket schemes are fitted with the sentinels and outliers.
+    # Only the bucket schemes, and one that gives rows a size, can hold sentinels and outliers.
     candidates = [on_ordinary_values(each) for each in candidates]
     if stats.ordinary_bounds.has_outliers.any() or stats.sentinels.is_sparse:
         candidates.append(favoured)
     else:
         fallbacks.insert(0, exact)
-    if pca.SCHEME.suits(stats):
-        balanced = replace(pca.SCHEME, fit=partial(pca.fit_pca, balance=True))
-        fallbacks.insert(0, on_ordinary_values(Candidate("balanced pca", balanced.fit_codec)))
-    return selector.choose(candidates, fallbacks)
+    return selector.choose(candidates, fallbacks, balanced)
 
 
 def _bucket_candidates(stats: FitStatistics) -> list[Candidate]:
@@ -129,15 +139,18 @@ def _bucket_candidates(stats: FitStatistics) -> list[Candidate]:
     return [Candidate(f"{scheme} with {each.value}", partial(fit, each)) for each in Spacing]
 
 
-def _with_lost_outliers(fitted: FitResult, stats: FitStatistics) -> FitResult:
-    """Marks the features whose outliers decode as ordinary values."""
-    bounds = stats.ordinary_bounds
+def with_lost_outliers(fitted: FitResult, stats: FitStatistics, bounds: OutlierBounds) -> FitResult:
+    """Marks the features whose values beyond the `bounds` decode as ordinary ones."""
     if not bounds.has_outliers.any():
         return fitted
     low, high = extremes = np.array(stats.extremes)
-    least, most = round_trip(fitted.codec, stats, EvalSample(extremes))
-    is_lost = (low < bounds.low) & (least >= bounds.low)
-    is_lost |= (high > bounds.high) & (most <= bounds.high)
+    if scheme_named(fitted.codec.scheme).keeps_order:
+        least, most = round_trip(fitted.codec, stats, EvalSample(extremes))
+        is_raised, is_lowered = least >= bounds.low, most <= bounds.high
+    else:
+        least, most = fitted.codec.bounds()
+        is_raised, is_lowered = low < least, high > most
+    is_lost = (low < bounds.low) & is_raised | (high > bounds.high) & is_lowered
     return fitted._replace(outliers=is_lost & (stats.sentinels.sentinel_share < RARE_SHARE))
 
 

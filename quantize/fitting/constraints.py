@@ -9,6 +9,8 @@ from packmix.kernels.arrays import Floats, as_float32, squared_lengths
 from ..codec import Codec
 from ..quality.evaluation import round_trip
 from ..schemes.fit_statistics import EvalSample, FitStatistics
+from ..schemes.scheme import scheme_named
+from ..schemes.trellis.sizes import OCTAVES
 
 _MEASURED_VALUES, _LEAST_MEASURED_ROWS = 1 << 19, 64
 
@@ -30,6 +32,9 @@ def _floors(codec: Codec, stats: FitStatistics) -> Floats | None:
     if not needed.any():
         return None
     floors = np.where(bound > 0, np.minimum(least / 2, bound), least / 2)
+    if scheme_named(codec.scheme).holds_far_rows:
+        # A later row may be that much smaller.
+        floors = floors * 2.0**-OCTAVES
     return as_float32(np.where(needed, floors, -np.inf))
 
 

@@ -17,7 +17,7 @@ from ..schemes.fit_statistics import FitStatistics
 from ..schemes.scheme import TooFewBitsError, scheme_named
 from ..schemes.uniform import fit_uniform
 from ..summaries.drift import DriftBaseline
-from .auto import select_codec
+from .auto import select_codec, with_lost_outliers
 from .bit_rate_search import BitRateSearch
 from .constraints import with_constraints
 from .notices import fit_notices
@@ -108,8 +108,9 @@ def fit_codec(group: FeatureGroup, whole: FitStatistics, stats: FitStatistics) -
     elif scheme.fit is None:
         fitted = select_codec(stats)
     else:
-        outliers = stats.outlier_bounds.has_outliers if scheme.drops_outliers else np.False_
-        fitted = FitResult(scheme.fit_codec(stats), outliers=outliers)
+        fitted = FitResult(scheme.fit_codec(stats))
+        if scheme.drops_outliers or scheme.holds_far_rows:
+            fitted = with_lost_outliers(fitted, stats, stats.outlier_bounds)
     codec = replace(
         fitted.codec,
         shape=group.shape or (),

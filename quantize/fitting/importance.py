@@ -14,6 +14,7 @@ from packmix.kernels.arrays import FLOAT32_MAX, Doubles, Floats
 from packmix.schemas.errors import InputError, JobError, how_to_install, suggest
 
 from ..groups import FeatureGroup
+from .gradients import read_gradients
 
 # A number with more values than this is a quantity. Rarer classes than these count as one.
 _MOST_CLASSES = 20
@@ -28,6 +29,7 @@ _MOST_TREES = 300
 
 def check_importance(group: FeatureGroup, schema: pa.Schema) -> None:
     """Refuses wrong names, and a label that cannot be learned from, before any row is read."""
+    read_gradients(group)
     if group.importance and group.shape:
         _given_weights(group, math.prod(group.shape))
     label = group.label_column
@@ -74,7 +76,8 @@ def feature_weights(group: FeatureGroup, sample: Floats, labels: Floats) -> Doub
     """`labels` are those of the sampled rows, as `label_rows` gives them."""
     if group.label_column is not None:
         return _learned_weights(group, sample, labels)
-    return _given_weights(group, sample.shape[1]) if group.importance else None
+    is_given = group.importance and group.importance.weights
+    return _given_weights(group, sample.shape[1]) if is_given else None
 
 
 def _given_weights(group: FeatureGroup, width: int) -> Doubles:

@@ -52,7 +52,7 @@ def fit_notices(
             "more `bits`, or store the sentinels as nulls",
         ),
         (
-            "outliers",
+            "lost_outliers" if is_chosen else "outliers",
             outliers,
             "a few train values of {} lie far beyond all others, so they were left out of the fit "
             "and saturate; check the input for corrupt or placeholder values",

@@ -1,5 +1,6 @@
 """Selects the codec with the least held-out error, among those that lose no feature or source."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,14 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packmix.kernels.arrays import Bools, Floats, as_float32
+from packmix.kernels.arrays import Bools, Floats, as_float32, squared_lengths
 from packmix.schemas.units import count_of
 
 from ..codec import Codec
+from ..progress import report
 from ..quality.evaluation import evaluate_samples, mean_errors, round_trip
 from ..quality.fidelity import EffectiveBits, effective_bits_by_source
 from ..schemes.fit_statistics import EvalSample, FitStatistics
 from ..schemes.scheme import TooFewBitsError
+from ..schemes.trellis.bases import equal_weights
+from ..summaries.held_out import hold_out_rows
 
 LEAST_ROWS_TO_COMPARE = 16
 # From this size a rotation is slow to fit, and gains little from the last sixteenth of the rows.
@@ -25,6 +29,8 @@ _ACCEPTABLE_SHARE, _TOLERANCE = 0.6, 0.1
 # That check may use train rows, since a codec that loses a feature loses it on those too.
 _CHECKED_ROWS, _CHECKED_VALUES = (512, 4096), 1 << 17
 _LOSSLESS_DB = 200
+# For each bit, the share of a far row's squared length that its error may have.
+_FAR_ERROR = 0.5
 
 
 class FitResult(NamedTuple):
@@ -76,6 +82,18 @@ class _Trial:
         worst = [float(each.max(initial=0)) for each in self._shortfalls.values()]
         return sum(each for each in worst if each > _TOLERANCE)
 
+    @cached_property
+    def keeps_far_rows(self) -> bool:
+        """Whether the longer and the shorter ones both keep their direction and size."""
+        rows = self.stats.far_rows.astype(np.float64)
+        if self.stats.is_scalars or not len(rows):
+            return True
+        decoded = round_trip(self.codec, self.stats, EvalSample(self.stats.far_rows))
+        squares = squared_lengths(rows)
+        is_kept = squared_lengths(decoded - rows) < squares * _FAR_ERROR ** min(self.stats.bits, 4)
+        is_long = squares > np.median(squared_lengths(self.checked.rows.astype(np.float64)))
+        return all(2 * is_kept[side].sum() >= side.sum() for side in (is_long, ~is_long))
+
     def lost(self, kind: str) -> int:
         """Counts the features, or the sources, that keep too little."""
         return int(np.count_nonzero(self._shortfalls.get(kind, np.zeros(0)) > _TOLERANCE))
@@ -90,16 +108,30 @@ class CodecSelector:
         rows = int(np.clip(_CHECKED_VALUES // stats.width, *_CHECKED_ROWS))
         self._checked = stats.eval_sample(stats.sample[:rows], stats.blocks)
 
-    def choose(self, candidates: list[Candidate], fallbacks: Sequence[Candidate] = ()) -> FitResult:
-        """Returns the best acceptable codec. `fallbacks` are tried only if the leader is not."""
+    def choose(
+        self,
+        candidates: list[Candidate],
+        fallbacks: Sequence[Candidate] = (),
+        balanced: Callable[[float], list[Candidate]] = lambda _: [],
+    ) -> FitResult:
+        """Returns the best acceptable codec. The others are tried only if the leader is not.
+
+        `balanced` is given the leader's error in each value. `fallbacks` are the last resort.
+        """
         ranked = self._rank(candidates)
         leader = ranked[0]
-        if leader.shortfall:
+        if leader.shortfall and leader.db < np.inf:
+            mended = balanced(10 ** (-leader.db / 20) / math.sqrt(self._held_out.rows.size))
+            candidates, ranked = [*candidates, *mended], self._rank(mended, ranked)
+        else:
+            mended = []
+        if leader.shortfall and not any(t.candidate in mended and not t.shortfall for t in ranked):
             ranked = self._rank(fallbacks, ranked)
             if ranked[0].lost("source"):
                 again = [each.for_small_sources() for each in (*candidates, *fallbacks)]
                 ranked = self._rank(again, ranked)
-        winner = next((each for each in ranked if not each.shortfall), None)
+        acceptable = (each for each in ranked if not each.shortfall and each.keeps_far_rows)
+        winner = next(acceptable, None) or next((e for e in ranked if not e.shortfall), None)
         if winner is None:
             least = min(each.shortfall for each in ranked)
             winner = next(each for each in ranked if each.shortfall <= least + _TOLERANCE)
@@ -112,6 +144,7 @@ class CodecSelector:
     ) -> list[_Trial]:
         trials, refusals = list(earlier), []
         for candidate in candidates:
+            report(f"{candidate.name} at {count_of(self._stats.bits, 'bit')}")
             try:
                 codec = candidate.fit(self._train)
                 trials.append(_Trial(candidate, codec, self._db(codec), self._train, self._checked))
@@ -131,6 +164,8 @@ class CodecSelector:
             counted = (bounds.low <= rows) & (rows <= bounds.high) & np.isfinite(rows)
             decoded = round_trip(codec, self._train, self._held_out)
             errors = np.subtract(decoded, np.where(counted, rows, 0), dtype=np.float64)
+            # Nor may a few long rows decide for all.
+            errors *= equal_weights(np.where(counted, rows - self._stats.ordered.centre, 0))
             error = np.square(errors).sum(where=counted & np.isfinite(errors))
         return float(-10 * np.log10(error)) if error else np.inf
 
@@ -141,6 +176,8 @@ class CodecSelector:
             lost = [count_of(n, kind) for kind in ("feature", "source") if (n := leader.lost(kind))]
             loser = leader.candidate.name
             return f"{name}, since plain {loser} kept too little of {' and '.join(lost)}"
+        if winner is not leader and not leader.keeps_far_rows and winner.keeps_far_rows:
+            return f"{name}, since {leader.candidate.name} lost the longest or shortest rows"
         rival = next((each for each in ranked if each is not winner), None)
         if rival is None:
             return ""
@@ -164,9 +201,9 @@ def hold_out(stats: FitStatistics) -> tuple[FitStatistics, EvalSample]:
         held_out = stats.eval_sample(sample, blocks)
         return replace(stats, held_out=held_out), held_out
     share = 16 if sample.size >= _LARGE_SAMPLE_VALUES else 8
-    held, rest = np.split(sample, [max(len(sample) // share, LEAST_ROWS_TO_COMPARE // 4)])
+    held, rest = hold_out_rows(sample, max(len(sample) // share, LEAST_ROWS_TO_COMPARE // 4))
     held_blocks = None
     if blocks is not None:
-        held_blocks, blocks = np.split(blocks, [len(blocks) // share])
+        held_blocks, blocks = hold_out_rows(blocks, len(blocks) // share)
     held_out = stats.eval_sample(held, held_blocks)
     return stats.with_rows(rest, blocks=blocks, held_out=held_out), held_out

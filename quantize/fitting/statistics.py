@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from packmix.kernels.arrays import Counts, Floats, Keys, as_float32
+from packmix.kernels.arrays import Array, Counts, Floats, Keys, as_float32
 from packmix.kernels.statistics import finite_extremes
 from packmix.schemas.arrow_types import as_tensor
 from packmix.schemas.errors import InputError
@@ -23,10 +23,13 @@ from ..schemes.scheme import scheme_named
 from ..summaries.ordered import OrderedSample
 from ..summaries.sample import Sample, StratifiedSample, fair_share, key_limit
 from ..values import Origin, Values, first_empty_list, read_values
+from .gradients import read_gradients
 from .importance import feature_weights, label_rows
 
 _SAMPLE_VALUES = 1 << 22
 _MOST_SAMPLE_VALUES = 1 << 24
+# With the rows that only `trellis` is fitted on.
+_MOST_WIDE_VALUES = 1 << 26
 _SAMPLE_ROWS = (1 << 14, 1 << 18)
 # The sample of each source, by which a scheme is chosen, and that of the other splits.
 _SOURCE_VALUES = (1 << 18, 1 << 21)
@@ -38,9 +41,9 @@ _EXACT_VALUES, _EXACT_ROWS = 1 << 18, (32, 2048)
 _BYTE_RANGES = {pa.int8(): (-128, 127), pa.uint8(): (0, 255)}
 
 
-def _sample_rows(width: int) -> int:
+def _sample_rows(width: int, most_values: int = _MOST_SAMPLE_VALUES) -> int:
     rows = min(max(_SAMPLE_VALUES // width, _SAMPLE_ROWS[0]), _SAMPLE_ROWS[1])
-    return min(rows, _MOST_SAMPLE_VALUES // width)
+    return min(rows, most_values // width)
 
 
 def _block_frames(group: FeatureGroup, width: int) -> int:
@@ -56,7 +59,7 @@ def _stores_bytes_whole(group: FeatureGroup, width: int) -> bool:
 
 
 class _Accumulator:
-    """Exact counts and extremes of rows of one width, with a sample of at most 64 MiB."""
+    """Exact counts and extremes of rows of one width, with a sample of at most 256 MiB."""
 
     def __init__(
         self,
@@ -75,10 +78,16 @@ class _Accumulator:
         self.low = np.full(width, np.inf)
         self.high = np.full(width, -np.inf)
         self.has_unit_rows = True
-        scheme = scheme_named("columnwise" if group.importance else group.scheme)
+        is_columnwise = group.importance and not group.importance.gradients
+        scheme = scheme_named("columnwise" if is_columnwise else group.scheme)
+        takes_more = scheme.codes_blocks and group.kind != "scalars"
+        size = _sample_rows(width, _MOST_WIDE_VALUES if takes_more else _MOST_SAMPLE_VALUES)
         # With the same size and keys, these two keep the same rows.
-        self._sample = Sample(_sample_rows(width), expected_rows)
-        self._labels = Sample(_sample_rows(width), expected_rows)
+        spare = _sample_rows(width) // 16
+        self.sample, self._labels = (
+            Sample(size, expected_rows, most_spare=spare) for _ in range(2)
+        )
+        self._peak = Sample(1)
         exact_rows = int(np.clip(_EXACT_VALUES // width, *_EXACT_ROWS))
         self._unrounded = Sample(exact_rows, expected_rows, exact=True)
         self._block_frames = _block_frames(group, width)
@@ -111,8 +120,9 @@ class _Accumulator:
         self.has_unit_rows = self.has_unit_rows and not any(
             of_other_length(rows).any() for rows in (matrix[:1], matrix)
         )
-        chosen = self._sample.select(keys)
-        self._sample.add(keys[chosen], matrix[chosen])
+        self._add_peak(matrix, keys, low, high)
+        chosen = self.sample.select(keys)
+        self.sample.add(keys[chosen], matrix[chosen])
         if matrix.dtype == np.float64:
             few = self._unrounded.select(keys)
             self._unrounded.add(keys[few], matrix[few])
@@ -131,12 +141,25 @@ class _Accumulator:
         if self.sketch:
             self.sketch.add(matrix, keys)
 
+    def _add_peak(self, matrix: Array, keys: Keys, low: Array, high: Array) -> None:
+        """The extremes tell where to look, which spares a pass over the batch."""
+        reaches = as_float32(np.maximum(-low, high))
+        peak = reaches.max(keepdims=True, initial=0)
+        # The sample keeps the lowest key, and floats that are not negative order as their bits do.
+        rank = (~peak.view(np.uint32)).astype(np.uint64) << np.uint64(32)
+        if peak[0] > 0 and len(self._peak.select(rank)):
+            holders = np.abs(as_float32(matrix[:, reaches == peak])) == peak
+            rows = np.flatnonzero(holders.any(axis=1))
+            first = rows[keys[rows].argmin()]
+            self._peak.add(rank | keys[[first]] >> np.uint64(32), matrix[[first]])
+
     def merge(self, other: Self) -> None:
         self.rows += other.rows
         self.missing += other.missing
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.has_unit_rows &= other.has_unit_rows
-        self._sample.merge(other._sample)
+        self.sample.merge(other.sample)
+        self._peak.merge(other._peak)
         self._unrounded.merge(other._unrounded)
         self._labels.merge(other._labels)
         if self._by_source and other._by_source:
@@ -149,7 +172,7 @@ class _Accumulator:
     def finish(self, group: FeatureGroup, null_frames: int) -> FitStatistics:
         """`null_frames` are those that came before any batch showed the width."""
         width, has_values = self.width, self.low <= self.high
-        sample = self._sample.rows().reshape(-1, width)
+        sample, more_rows = np.split(self.sample.rows().reshape(-1, width), [_sample_rows(width)])
         unknown = 0 if group.missing == "impute" else np.nan
         # Which zero is the lower depends on the order; adding zero leaves only one.
         low, high = as_float32(np.where(has_values, [self.low, self.high], unknown)) + 0
@@ -161,7 +184,11 @@ class _Accumulator:
             limits=group.quality,
             weights=feature_weights(group, sample, self._labels.rows().reshape(-1, 3)),
             min_bits=group.min_bits,
+            gradients=read_gradients(group),
             sample=sample,
+            more_rows=more_rows,
+            peak_row=self._peak.rows().reshape(-1, width),
+            shape=group.shape or (),
             ordered=OrderedSample.of(sample),
             extremes=(low, high),
             has_values=has_values,
@@ -263,6 +290,11 @@ class GroupStatistics:
     def _sample_of_others(self, width: int, frames: int) -> StratifiedSample:
         size = int(np.clip(_OTHER_SPLITS_VALUES // (width * frames), 1024, _SAMPLE_ROWS[1]))
         return self._other_splits.setdefault((width, frames), StratifiedSample(size))
+
+    @property
+    def sample(self) -> Sample | None:
+        """The train rows that are kept to fit on, which are nearly all of the size."""
+        return self._accumulator.sample if self._accumulator else None
 
     def emptied(self) -> "GroupStatistics":
         """Returns new statistics of the same group, with no rows."""

@@ -9,6 +9,8 @@ import numpy as np
 from packmix.kernels.arrays import Bytes, Counts, Doubles, Floats, as_float32, slices
 from packmix.schemas.bit_rates import bits_in_row
 
+from ..progress import report
+from ..summaries.held_out import distinct_rows
 from ..summaries.ordered import OrderedSample
 from .lloyd import MOST_BITS, allocate_bits, fit_quantizers, logistic_quantizers
 from .refinement import refine
@@ -37,21 +39,17 @@ class Components:
     error: float
 
     @classmethod
-    def fit(cls, rows: Floats, varied: Counts, bits: float, balance: bool = False) -> Self:
-        """Only the `varied` features are rotated, so that constant ones decode exactly.
-
-        With `balance`, bits are shared as if each feature's error were divided by its variance.
-        """
+    def fit(cls, rows: Floats, varied: Counts, bits: float) -> Self:
+        """Only the `varied` features are rotated, so that constant ones decode exactly."""
         width = rows.shape[1]
+        if len(distinct := distinct_rows(rows)) < _AMPLE_ROWS_PER_DIMENSION * width:
+            # Copies would make few rows seem enough to trust.
+            rows = distinct
         mean = rows.mean(axis=0, dtype=np.float64)
         rows = rows if len(varied) == width else rows[:, varied]
         axes, variances = _principal_axes(rows, mean[varied])
         projected = _projected(rows, mean[varied], axes)
         choices, errors = _component_quantizers(projected, variances)
-        if balance:
-            spreads = rows.var(axis=0, dtype=np.float64)
-            weights = 1 / np.where(spreads > 0, spreads, np.inf)
-            errors *= np.einsum("fk,f->k", np.square(axes), weights)[:, None]
         # Empty components take any bits that the real ones cannot take.
         errors = np.pad(errors, ((0, width - len(varied)), (0, 0)))
         code_bits = allocate_bits(errors, bits_in_row(width, bits))
@@ -63,7 +61,7 @@ class Components:
                 own = choices[code_bits[component]][component]
                 basis[place, varied], levels[place, : len(own)] = axes[:, component], own
         ample = len(rows) >= max(_AMPLE_ROWS_PER_DIMENSION * width, _ROWS_TO_LEARN_SHAPE)
-        if ample and not balance and bits <= _MOST_BITS_TO_REFINE and kept.max() < len(varied):
+        if ample and bits <= _MOST_BITS_TO_REFINE and kept.max() < len(varied):
             basis[:, varied], levels = refine(rows, mean[varied], basis[:, varied], levels)
         error = float(errors[np.arange(width), code_bits].sum())
         lengths = code_bits[kept].astype(np.uint8)
@@ -120,7 +118,9 @@ def _projected(rows: Floats, mean: Doubles, axes: Doubles) -> Floats:
 
 
 def _centred(rows: Floats, mean: Doubles) -> Iterator[Doubles]:
-    return (rows[part] - mean for part in slices(len(rows), 1024))
+    for part in slices(len(rows), 1024):
+        report()
+        yield rows[part] - mean
 
 
 def isotonic_regression(noisy: Doubles) -> Doubles:

@@ -11,10 +11,15 @@ from packmix.kernels.arrays import Array, Bools, Counts, Doubles, Floats, as_flo
 from packmix.kernels.splitmix import scramble
 from packmix.schemas.job.spec import Missing, QualityLimits
 
+from ..summaries.held_out import find_copies
 from ..summaries.ordered import OrderedSample
 from ..summaries.outliers import OutlierBounds
 from ..summaries.sentinels import Sentinels
 from ..summaries.sketches import DistinctValues
+
+_FAR_OCTAVES, _FAR_ROWS = (6, 15), 64
+# Narrower rows are now and then very short by chance.
+_LEAST_FAR_WIDTH = 8
 
 
 class EvalSample(NamedTuple):
@@ -38,9 +43,17 @@ class FitStatistics:
     # Each feature's importance, and the fewest bits that it may then get.
     weights: Doubles | None
     min_bits: int
+    # Or else `[rows, width]` gradients of a loss, which say how much each direction matters.
+    gradients: Floats | None
     # Rows in a random but repeatable order. They may hold NaN and infinity.
     sample: Floats
     ordered: OrderedSample
+    # More of them, if the rows are wide. Only `trellis` gains enough to be worth their time.
+    more_rows: Floats
+    # The row that holds the value furthest from zero, if there is any.
+    peak_row: Floats
+    # Of a row or frame.
+    shape: tuple[int, ...]
     # Each feature's exact finite extremes. NaN if it has no values, unless they are imputed.
     extremes: tuple[Floats, Floats]
     # By feature.
@@ -115,6 +128,27 @@ class FitStatistics:
         low, high = np.maximum(sentinels.low, bounds.low), np.minimum(sentinels.high, bounds.high)
         return OutlierBounds(low, high, sentinels.marked | bounds.has_outliers)
 
+    @cached_property
+    def far_rows(self) -> Floats:
+        """Some known rows that are far longer or shorter than most, though not beyond belief."""
+        rows = np.concatenate([self.peak_row, self.sample])
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        real = np.flatnonzero((lengths > 0) & (lengths < np.inf))
+        if self.width < _LEAST_FAR_WIDTH or not len(real):
+            return rows[:0]
+        octaves = np.abs(np.log2(lengths[real] / np.median(lengths[real])))
+        is_far = (_FAR_OCTAVES[0] < octaves) & (octaves < _FAR_OCTAVES[1])
+        return as_float32(rows[real[is_far][:_FAR_ROWS]])
+
+    def all_rows(self, most: int) -> Floats:
+        """Returns a new array of the sample and `more_rows`, but for copies of held-out rows."""
+        sample, held = self.sample[:most], self.held_out.rows if self.held_out else self.sample[:0]
+        others = np.flatnonzero(~find_copies(self.more_rows, held))[: most - len(sample)]
+        rows = np.empty((len(sample) + len(others), self.width), np.float32)
+        rows[: len(sample)] = sample
+        self.more_rows.take(others, axis=0, out=rows[len(sample) :], mode="clip")
+        return rows
+
     def eval_sample(self, rows: Floats, blocks: Floats | None) -> EvalSample:
         """Mixes lone frames with whole blocks, in the proportion that the train split has."""
         if blocks is None or not self.block_share or not len(blocks):
@@ -139,7 +173,7 @@ class FitStatistics:
         even = rows[(starts[:, None] + places % sizes[:, None]).ravel()[: 4 * len(rows)]]
         both = np.concatenate([even, self.sample[: len(even)]])
         shuffled = both[np.argsort(scramble(np.arange(len(both))))]
-        return self.with_rows(shuffled, has_even_sources=True)
+        return self.with_rows(shuffled, more_rows=shuffled[:0], has_even_sources=True)
 
     def without_outliers(self, bounds: OutlierBounds | None = None) -> Self:
         """Leaves out the values beyond `bounds` or `outlier_bounds`, which will then saturate."""
@@ -150,4 +184,4 @@ class FitStatistics:
         sample = np.where(is_outlier, np.nan, self.sample)
         low = np.where(affected, np.fmin.reduce(sample), self.extremes[0])
         high = np.where(affected, np.fmax.reduce(sample), self.extremes[1])
-        return self.with_rows(sample, extremes=(low + 0, high + 0))
+        return self.with_rows(sample, more_rows=sample[:0], extremes=(low + 0, high + 0))

@@ -117,18 +117,14 @@ class PcaCodec(TableCodec):
 
 
 @one_blas_thread()
-def fit_pca(stats: FitStatistics, balance: bool = False) -> PcaCodec:
-    """`balance` weighs each feature's error by its own variance, so that small ones get bits."""
+def fit_pca(stats: FitStatistics) -> PcaCodec:
     rows, bits = finite_rows(stats.sample, stats.extremes), stats.bits
     low, high, centre = input_range(rows, stats.extremes)
     reach = float(np.maximum(high - centre, centre - low).max())
     scale = 2.0 ** min(_VALUE_BITS - int(np.frexp(reach)[1]), 126)
     grid = Grid(low, high, centre, scale)
-    fitted = Components.fit(grid.round(rows), np.flatnonzero(low < high), bits, balance)
+    fitted = Components.fit(grid.round(rows), np.flatnonzero(low < high), bits)
     shrink, basis_bits = _precision(fitted, grid.largest_sum(fitted.basis))
-    if balance:
-        # Noise that is harmless in sum would drown the small features.
-        shrink, basis_bits = 1.0, _BASIS_BITS
     basis = np.rint(fitted.basis * 2.0**basis_bits) / 2.0**basis_bits
     between = (fitted.levels[:, :-1] + fitted.levels[:, 1:]) / 2 + (basis @ fitted.mean)[:, None]
     return PcaCodec(

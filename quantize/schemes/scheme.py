@@ -46,6 +46,8 @@ class Scheme:
     codes_blocks: bool = False
     # Whether it is fitted without outliers, as a rotation must be. The build then reports them.
     drops_outliers: bool = False
+    # Whether it gives far rows a size, and so decides by itself which values are outliers.
+    holds_far_rows: bool = False
     max_width: int = MAX_WIDTH
     # Whether `missing: reserve` can work.
     has_missing_code: bool = True

@@ -31,13 +31,20 @@ class Sample:
     """The `size` rows with the lowest keys.
 
     Knowing the number of rows lets each worker keep only its share, those under `key_limit`.
-    In case most rows turn out to be missing, at least a sixteenth of `size` is always kept.
+    In case most rows turn out to be missing, a sixteenth of `size` is always kept, or `most_spare`.
     """
 
-    def __init__(self, size: int, expected_rows: int | None = None, *, exact: bool = False) -> None:
+    def __init__(
+        self,
+        size: int,
+        expected_rows: int | None = None,
+        *,
+        exact: bool = False,
+        most_spare: int = 1 << 30,
+    ) -> None:
         """An `exact` sample keeps its rows' type, where any other rounds them to float32."""
         self._size, self._is_exact = size, exact
-        self._floor = max(1, size // 16)
+        self._floor = max(1, min(size // 16, most_spare))
         self._expected_limit = key_limit(size, expected_rows or 0)[()]
         self._limit = np.uint64(_ALL_KEYS)
         self._keys: list[Keys] = []
@@ -75,6 +82,14 @@ class Sample:
             start += len(part)
         self._keys, self._rows = [keys[order]], [rows]
         return rows
+
+    def take_out(self, least_bytes: int) -> tuple[Keys, Array] | None:
+        """Removes and returns the keys and rows, if they are so large. `add` puts them back."""
+        if sum(part.nbytes for part in self._rows) < least_bytes:
+            return None
+        rows = self.rows()
+        keys, self._keys, self._rows = self._keys[0], [], []
+        return keys, rows
 
     def _limit_among(self, keys: Keys) -> np.uint64:
         under = int(np.count_nonzero(keys <= self._expected_limit))

@@ -26,6 +26,7 @@ MOST_SENTINELS_AT_AN_END, _MOST_AMONG_FEW = 9, 3
 # few distinct values, and before the last value of a heavy tail.
 _GAP, _GAP_AMONG_FEW, _GAP_IF_LONE = 0.5, 8, 20
 _FEW_VALUES = 16
+_END_VALUES = MOST_SENTINELS_AT_AN_END + _FEW_VALUES + 1
 
 
 def value_runs(ordered: Floats) -> Counts:
@@ -33,9 +34,26 @@ def value_runs(ordered: Floats) -> Counts:
     return np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
 
 
+def _has_gap(ordered: Floats, runs: Counts) -> bool:
+    """A quick test that spares most features the full one, which asks for a wider gap."""
+    low, high = (
+        ordered[runs[:_END_VALUES]].tolist(),
+        ordered[runs[-2 : -2 - _END_VALUES : -1]].tolist(),
+    )
+    most = MOST_SENTINELS_AT_AN_END
+    reach = _GAP * (high[most] - low[most])
+    return any(
+        abs(end[at + 1] - end[at]) > min(reach, abs(end[at + 1 + _FEW_VALUES] - end[at + 1]))
+        for end in (low, high)
+        for at in range(most)
+    )
+
+
 def real_span(ordered: Floats, runs: Counts) -> tuple[int, int]:
     """Returns the first distinct value that is no sentinel, and the one after the last."""
     distinct = len(runs) - 1
+    if distinct > 2 * _END_VALUES and not _has_gap(ordered, runs):
+        return 0, distinct
 
     def is_apart(sentinel: int, nearest: int, farthest: int) -> bool:
         value, near, far = (float(ordered[runs[at]]) for at in (sentinel, nearest, farthest))

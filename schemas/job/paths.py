@@ -43,6 +43,8 @@ def anchor_paths(job: dict[str, Any], folder: str) -> None:
     for key in ("output", "codecs_from", "transform_fn"):
         _replace(job, key, plain)
     _replace(job, "preprocessing_fn", function)
+    for spec in job["pack"] if isinstance(job.get("pack"), list) else [job.get("pack")]:
+        _replace(_child(spec, "importance"), "gradients", plain)
     stages = _child(job.get("mix"), "stages")
     for part in (job.get("mix"), *(stages if isinstance(stages, list) else ())):
         _replace(_child(part, "size"), "summary", plain)

@@ -3,6 +3,7 @@
 Job files give every scalar as text, so that `no` and `007` stay as typed; these models convert.
 """
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -235,12 +236,20 @@ class Importance(Spec):
 
     label: Name | None = None
     weights: dict[Name, Annotated[float, Field(ge=0)]] | None = None
+    gradients: Name | None = None
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
-        if (self.label is None) == (not self.weights):
-            raise ValueError("give either `label: COLUMN` or `weights: {COLUMN: NUMBER}`")
+        if sum(map(bool, (self.label, self.weights, self.gradients))) != 1:
+            raise ValueError(
+                "give one of `label: COLUMN`, `weights: {COLUMN: NUMBER}` and `gradients: FILE`"
+            )
         return self
+
+    def portable(self) -> Self:
+        """Knows a file by its name alone, so that a codec is the same wherever its job lies."""
+        name = self.gradients and re.split(r"[/\\]", self.gradients)[-1]
+        return self.model_copy(update={"gradients": name})
 
 
 def _best_is_auto(scheme: str) -> str:
@@ -263,6 +272,8 @@ class PackSpec(Spec):
     def _check_importance(self) -> Self:
         if self.min_bits and not self.importance:
             raise ValueError("`min_bits` limits what `importance` may take; give both, or neither")
+        if self.min_bits and self.importance and self.importance.gradients:
+            raise ValueError("`gradients` gives bits to directions, not features; drop `min_bits`")
         if self.bits != "auto" and self.min_bits > self.bits:
             raise ValueError("`min_bits` is more than `bits`, which is the average; lower it")
         return self

@@ -7,6 +7,7 @@ import pytest
 
 from packmix.kernels.dispatch import compiled, usable_levels, using_level
 from packmix.kernels.products import IntegerProduct, add_centres, round_residuals
+from packmix.kernels.stages import StagedRotation
 from packmix.kernels.trellis import SUBSETS, Trellis, first_level
 from packmix.quantize.schemes.trellis.levels import normal_levels
 
@@ -16,14 +17,14 @@ LEVELS = normal_levels()
 FINE = 2.0**20
 
 
-def made_trellis(rng, count, longest=12):
+def made_trellis(rng, count, longest=12, **options):
     code_bits = rng.integers(1, longest + 1, count).astype(np.uint8)
-    head_bits, gain_bits = int(rng.integers(10)), int(rng.integers(6))
+    head_bits, gain_bits = int(rng.integers(27)), int(rng.integers(6))
     gains = np.float32(np.sort(rng.uniform(0.1, 4, 2**gain_bits)))
     gains[0] *= gain_bits < 3
     row_bytes = (head_bits + gain_bits + int(code_bits.sum())) // 8 + int(rng.integers(1, 3))
     reaches = np.float32(rng.uniform(2, 6, count))
-    return Trellis(row_bytes, head_bits, code_bits, LEVELS, gains, reaches)
+    return Trellis(row_bytes, head_bits, code_bits, LEVELS, gains, reaches, **options)
 
 
 def test_every_level_finds_and_reads_the_same_paths():
@@ -40,6 +41,40 @@ def test_every_level_finds_and_reads_the_same_paths():
         noise = rng.integers(0, 256, packed.shape, np.uint8)
         for given in (packed, noise):
             same_at_every_level(trellis.decode, given, scales * 100, which)
+
+
+def made_rotation(rng, width, count):
+    stages = []
+    for _ in range(rng.integers(3)):
+        size = int(rng.choice([n for n in range(1, 65) if not width % n]))
+        inner = int(rng.choice([n for n in range(1, width + 1) if not width % (n * size)]))
+        matrices = rng.normal(size=(width // size // inner, inner, size, size))
+        stages.append(np.float32(np.linalg.qr(matrices)[0]))
+    return stages, rng.permutation(width)[:count]
+
+
+def test_stages_are_the_product_of_their_matrices_at_every_level():
+    for rng, rows, width in cases(42):
+        stages, places = made_rotation(rng, width, count := int(rng.integers(width + 1)))
+        whole = np.eye(width)
+        for stage in stages:
+            outer, inner, size, _ = stage.shape
+            viewed = whole.reshape(width, outer, size, inner)
+            whole = np.einsum("oaji,roia->roja", stage, viewed).reshape(width, width)
+        trellis = made_trellis(rng, count, rotation=StagedRotation(width, stages, places))
+        plain = Trellis(trellis.row_bytes, trellis.head_bits, *tables_of(trellis))
+        values, ones = np.float32(rng.normal(size=(rows, width))), np.ones((1, count), np.float32)
+        zeros, heads = np.zeros(rows, np.uint8), np.zeros(rows, np.int64)
+        (packed,) = same_at_every_level(trellis.encode, values, ones, ones, zeros, heads)
+        found, gains = same_at_every_level(trellis.decode, packed, ones * FINE, zeros, 1 / FINE)
+        levels = plain.decode(packed, ones * FINE, zeros)[0] * gains[:, None] / FINE
+        np.testing.assert_allclose(found, levels @ whole[:, places].T, atol=1e-4)
+        turned = StagedRotation(width, stages, places).components(values)
+        np.testing.assert_allclose(turned, values @ whole[:, places], atol=1e-4)
+
+
+def tables_of(trellis):
+    return trellis.code_bits, LEVELS, trellis.gains, np.ones(len(trellis.code_bits), np.float32)
 
 
 def test_the_search_finds_the_best_of_all_paths():
@@ -78,9 +113,9 @@ def test_products_are_exact_for_numbers_of_every_size():
 
 
 def test_every_level_leaves_and_rejoins_centres_alike():
-    def rejoined(residuals, factors, centres, chosen, places):
+    def rejoined(residuals, factors, centres, chosen, places, *more):
         out = np.zeros(residuals.shape, np.float32)
-        add_centres(residuals, factors, centres, chosen, places, out)
+        add_centres(residuals, factors, centres, chosen, places, out, *more)
         return out
 
     for rng, rows, width in cases(28):
@@ -93,13 +128,20 @@ def test_every_level_leaves_and_rejoins_centres_alike():
         )
         (found,) = same_at_every_level(rejoined, grid, factors, centres, chosen, places)
         np.testing.assert_allclose(found, matrix.clip(*bounds), 0, 0.51 / 99.5)
+        given = grid, factors, centres, chosen, places, grid / 7, centres[0]
+        (detailed,) = same_at_every_level(rejoined, *given)
+        assert np.array_equal(detailed[places], (found[places] + grid / 7) * centres[0])
 
 
 def zeros(dtype, *shape, fill=0):
     return np.full(shape, fill, dtype)
 
 
-def decoding(packed=(1, 1), head=0, bits=2, levels=12, gains=1, which=0):
+def staging(shape=(2, 1), entries=4, places=(1, 0)):
+    return np.array([shape], "i8"), zeros("f4", entries), np.array(places, "i4")
+
+
+def decoding(packed=(1, 1), head=0, bits=2, levels=12, gains=1, which=0, **stage):
     tables = zeros("u1", 2, fill=bits), zeros("f4", levels), zeros("f4", gains), zeros("f4", 1, 2)
     outputs = zeros("f4", 1, 2), zeros("f4", 1)
     return (
@@ -109,10 +151,12 @@ def decoding(packed=(1, 1), head=0, bits=2, levels=12, gains=1, which=0):
         *tables,
         zeros("u1", 1, fill=which),
         *outputs,
+        0,
+        *staging(**stage),
     )
 
 
-def encoding(head=0, cells=96, neighbour=4, which=0, row_bytes=1):
+def encoding(head=0, cells=96, neighbour=4, which=0, row_bytes=1, **stage):
     row, one = zeros("f4", 1, 2, fill=np.nan), zeros("f4", 1)
     given = row, row, row, zeros("i8", 1, fill=head), 1, zeros("u1", 2, fill=2), row[0]
     tables = (
@@ -122,7 +166,14 @@ def encoding(head=0, cells=96, neighbour=4, which=0, row_bytes=1):
         zeros("u2", cells, fill=neighbour),
         zeros("f4", 12, 4),
     )
-    return "encode_trellis", *given, *tables, zeros("u1", 1, fill=which), zeros("u1", 1, row_bytes)
+    return (
+        "encode_trellis",
+        *given,
+        *tables,
+        zeros("u1", 1, fill=which),
+        zeros("u1", 1, row_bytes),
+        *staging(**stage),
+    )
 
 
 def multiplying(which=0, panels=(1, 2, 32), columns=32):
@@ -133,13 +184,15 @@ def multiplying(which=0, panels=(1, 2, 32), columns=32):
 def centring(name, place=0, centre=0):
     row, places, chosen = zeros("f4", 1, 1), zeros("i8", 1, fill=place), zeros("u1", 1, fill=centre)
     if name == "add_centres":
-        return name, row, row[0], row, chosen, places, row.copy()
+        return name, row, row[0], row, chosen, places, row.copy(), None, None
     return name, row, places, row[0], row[0], row, chosen, 1.0, row.copy()
 
 
 @pytest.mark.parametrize("level", usable_levels()[1:])
 def test_tables_that_would_lead_out_of_bounds_are_refused(level):
     centrings = "add_centres", "round_residuals"
+    wrong_stages = [{"shape": shape} for shape in [(0, 1), (2, 0), (2, 2), (1, 1), (2, 1 << 62)]]
+    wrong_stages += [{"entries": 3}, *({"places": each} for each in [(0, 0), (0, 2), (-1, 0)])]
     wrong = [
         *(decoding(head=head) for head in (-1, 5, 64)),
         *(decoding(packed=(1, 9), bits=bits) for bits in (0, 3, 13)),
@@ -147,6 +200,7 @@ def test_tables_that_would_lead_out_of_bounds_are_refused(level):
         *(decoding(levels=11), decoding(which=1)),
         *(encoding(head=2), encoding(head=-1), encoding(cells=95), encoding(neighbour=12)),
         *(encoding(which=1), encoding(row_bytes=0)),
+        *(call(**stage) for call in (encoding, decoding) for stage in wrong_stages),
         *(multiplying(which=1), multiplying(panels=(1, 2, 16)), multiplying(columns=33)),
         *(centring(name, *bad) for name in centrings for bad in ((1, 0), (-1, 0), (0, 1))),
     ]

@@ -11,7 +11,7 @@ from packmix.schemas.errors import InputError
 from packmix.schemas.units import format_bytes
 from tests.helpers import assert_close, run_cli
 
-from .blocked import check_rows, served
+from .blocked import blocked_table, check_rows, served
 
 NAMES = ("vector", "frames", "narrow")
 
@@ -23,7 +23,7 @@ def expected(blocked):
 
 def test_the_build_has_every_part_of_the_scheme(blocked):
     features = blocked.metadata.features
-    assert [features[name].block_frames for name in NAMES] == [1, 4, 8]
+    assert [features[name].block_frames for name in NAMES] == [1, 8, 8]
     assert [features[name].row_bytes for name in NAMES] == [5, 5, 2]
     assert len(blocked.codec("vector").single.axes) > 1
 
@@ -78,7 +78,7 @@ def test_a_window_is_a_stretch_of_its_row_and_decodes_only_its_blocks(
             assert length == min(3, len(whole))
             assert min(errors) < 1e-4
             starts.add(int(np.argmin(errors)))
-            most += min(8, len(whole) + 3) * 5
+            most += min(16, len(whole) + 7) * 5
     assert starts >= set(range(9))
     assert 0 < bytes_decoded <= most
 
@@ -107,9 +107,9 @@ def test_lookups_arrow_and_head_give_the_served_rows(blocked, expected, tmp_path
 
 def test_a_cell_that_is_cut_inside_a_block_is_refused(blocked):
     codec = blocked.codec("frames")
-    packed = codec.encode(np.ones((8, 18)))
-    for part in (packed[:3], packed[:6].tobytes(), packed[0]):
-        with pytest.raises(InputError, match="blocks of 4"):
+    packed = codec.encode(blocked_table()["frames"][8].as_py())
+    for part in (packed[:3], packed[:6].tobytes(), packed[0], packed[1:], packed[5]):
+        with pytest.raises(InputError, match="blocks of 8"):
             codec.decode(part)
 
 

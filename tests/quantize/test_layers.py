@@ -12,6 +12,7 @@ LAYERS = [
     {"schemes", "composite"},
     {"summaries"},
     {"codec", "arguments", "array_checks", "blas", "blocks", "constraints", "device", "precision"},
+    {"progress"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 MODULES = [path for path in modules_in("quantize") if path.as_posix() != "quantize/__init__.py"]

@@ -6,43 +6,45 @@ from functools import cached_property
 
 import numpy as np
 
-from packmix.kernels.arrays import Array, Bytes, Counts, Floats, as_float32, slices
+from packmix.kernels.arrays import Array, Bools, Bytes, Counts, Floats, as_float32, slices
 from packmix.kernels.dispatch import compiled
 from packmix.kernels.products import IntegerProduct, add_centres, round_residuals
-from packmix.kernels.trellis import (
-    LEVEL_LIMIT,
-    MOST_CODE_BITS,
-    BitFields,
-    Trellis,
-    first_level,
-    sliding_words,
-)
+from packmix.kernels.trellis import BitFields, Trellis, sliding_words
 
-# With 4,096 values, these keep every sum of a product below 2**53.
-SEARCH_GRID_BITS = 19
+from ...array_checks import are_floats, is_array
+from .components import ComponentCoder, are_codes
+from .detail import DetailCoder
+from .sizes import OCTAVES, Resized, RowSizes
+
+# These keep every sum of a product below 2**53.
+MOST_SEARCHED, SEARCH_GRID_BITS = 4096, 19
 RESIDUAL_GRID_BITS = 27
-MOST_AXIS_BITS = 18
 MOST_CENTRE_BITS = 8
-MOST_GAIN_BITS = 5
-_LEAST_GAIN = 2.0**-40
 _COARSE_SPREAD = 2**13
+_HEAD_BYTES = 4
 _SORTED_VALUES = 1 << 22
 _STEP_VALUES = 1 << 17
-_LEAST_STEP_ROWS = 96
+_LEAST_STEP_ROWS = 48
+
+
+def most_axis_bits(width: int) -> int:
+    return 18 if width <= MOST_SEARCHED else 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RowCoder:
-    """Both matrix products of encoding are of whole numbers, so BLAS cannot change a byte."""
+class RowCoder(ComponentCoder):
+    """Every matrix product of encoding is of whole numbers, so BLAS cannot change a byte."""
 
-    row_bytes: int
     # The bit that each row begins with, if any.
-    flag: int | None
+    flag: int | None = None
+    # What each feature is divided by first, so that its errors count for more or less.
+    scales: Floats | None = None
     low: Floats
     high: Floats
-    # Centres are compared on the grid `rint((row - origin) * search_scale)`.
+    # Centres are compared on the grid `rint((row - origin) * search_scale)`, at these features.
     origin: Floats
     search_scale: float
+    searched: Array | None = None
     # `[a power of two, width]`, and each one's basis.
     centres: Floats
     basis_of: Bytes
@@ -51,109 +53,137 @@ class RowCoder:
     # `[bases, components, width]` whole numbers: unit rows times `2**axis_bits`.
     axes: Array
     axis_bits: int
-    # Components decode to whole numbers of this.
-    unit: float
-    # `[bases, components]`: standard deviations in units, and how much each error counts.
-    spreads: Floats
-    weights: Floats
-    code_bits: Bytes
-    reaches: Floats
-    levels: Floats
-    gains: Floats
+    # Unless the axes are orthogonal, a component is the product with its `dual`, times a stretch.
+    duals: Array | None = None
+    stretches: Floats | None = None
+    # The last gain marks a far row. Its size and gain follow, so its codes are shorter.
+    size: RowSizes | None = None
+    far_code_bits: Bytes | None = None
+    far_reaches: Floats | None = None
+    # Codes what the axes leave, in the row's last bytes.
+    detail: DetailCoder | None = None
 
-    def __post_init__(self) -> None:
-        """Refuses arrays that do not belong together, as those of a damaged file may not."""
-        bases, components, width = self.axes.shape
-        longest = int(self.code_bits.max(initial=0))
-        floats = [
-            (self.low, (width,)),
-            (self.high, (width,)),
-            (self.origin, (width,)),
-            (self.centres, (len(self.basis_of), width)),
-            (self.spreads, (bases, components)),
-            (self.weights, (bases, components)),
-            (self.reaches, (components,)),
-            (self.levels, (first_level(longest + 1),)),
-            (self.gains, (self.gains.size,)),
-        ]
-        if not (
-            all(a.dtype == np.float32 and a.shape == s and np.isfinite(a).all() for a, s in floats)
-            and self.axes.dtype in (np.int16, np.int32)
-            and all(type(each) is int for each in (self.row_bytes, self.flag or 0, self.axis_bits))
-            and self.axis_bits in range(MOST_AXIS_BITS + 1)
-            and max(int(self.axes.max(initial=0)), -int(self.axes.min(initial=0)))
-            <= 2**self.axis_bits
-            and self.code_bits.dtype == self.basis_of.dtype == np.uint8
-            and self.code_bits.shape == (components,)
-            and self.code_bits.all()
-            and longest <= MOST_CODE_BITS
-            and self.basis_of.shape in [(1 << bits,) for bits in range(MOST_CENTRE_BITS + 1)]
-            and self.basis_of.max() < bases
-            and len(self.gains) in [1 << bits for bits in range(MOST_GAIN_BITS + 1)]
-            and (np.diff(self.gains, prepend=0) >= 0).all()
-            and self.gains[self.gains > 0].min() > _LEAST_GAIN
-            and (np.abs(self.levels) < LEVEL_LIMIT).all()
-            and all((each > 0).all() for each in (self.spreads, self.weights, self.reaches))
-            and (self.low <= self.high).all()
-            and self._span * self.search_scale <= 2.0 ** (SEARCH_GRID_BITS + 1)
-            and self._span * self.residual_scale <= 2.0 ** (RESIDUAL_GRID_BITS + 1)
-            and min(self.search_scale, self.residual_scale, self.unit) > 0
-            and np.isfinite(self.decoded_unit)
-            and np.isfinite(self._scales).all()
-            and self.trellis.bits <= 8 * self.row_bytes
-        ):
-            raise ValueError("the arrays of a trellis codec do not fit together")
+    @property
+    def width(self) -> int:
+        return len(self.low)
+
+    def bounds(self) -> tuple[Floats, Floats]:
+        low, high = self.size.bounds(2.0**OCTAVES) if self.size else (self.low, self.high)
+        return (low, high) if self.scales is None else (low * self.scales, high * self.scales)
+
+    def find_unusual(self, matrix: Floats) -> Bools:
+        """Marks the rows that are not coded as they are."""
+        parts = [self._resized(matrix[part]).changed for part in slices(len(matrix), self._step)]
+        return np.concatenate([np.zeros(0, bool), *parts])
 
     def encode(self, matrix: Floats) -> Bytes:
         """Packs `[rows, width]` values that hold no NaN."""
         packed = np.empty((len(matrix), self.row_bytes), np.uint8)
-        for part in slices(len(matrix), _SORTED_VALUES // len(self.low)):
-            rows = np.require(matrix[part], requirements=["C", "A"])
-            for places, chosen, bases in self._by_basis(self._nearest(rows)):
+        for part in slices(len(matrix), self._sorted_rows):
+            rows, sizes, _ = self._resized(matrix[part])
+            for places, chosen, bases in self._in_steps(self._nearest(rows)):
                 grid = round_residuals(
-                    rows, places, self._bounds, self.centres, chosen, self.residual_scale
+                    rows, places, (self.low, self.high), self.centres, chosen, self.residual_scale
                 )
-                heads = chosen.astype(np.int64) | (self.flag or 0) << self._centre_bits
-                packed[part][places] = self.trellis.encode(
-                    self._rotation.rounded(grid, bases), self._scales, self.weights, bases, heads
-                )
+                components = self._rotation.rounded(grid, bases)
+                own = self._encode_components(components, chosen, bases, sizes[places])
+                if self.detail:
+                    residuals = self._residuals(own, bases, sizes[places] >= 0)
+                    add_centres(*residuals, self.centres, chosen, places, grid)
+                    own = np.hstack([own, self.detail.encode(np.subtract(rows, grid, out=grid))])
+                packed[part][places] = own
         return packed
 
     def decode(self, packed: Bytes) -> Floats:
-        decoded = np.empty((len(packed), len(self.low)), np.float32)
-        for part in slices(len(packed), _SORTED_VALUES // len(self.low)):
-            rows = packed[part]
-            centres = self.centre_field.read(sliding_words(rows[:, :2]))[:, 0].astype(np.uint8)
-            for places, chosen, bases in self._by_basis(centres):
-                whole, gains = self.trellis.decode(rows.take(places, axis=0), self.spreads, bases)
-                residuals, factors = self._rotate_back(whole, bases), gains * self.decoded_unit
-                add_centres(residuals, factors, self.centres, chosen, places, decoded[part])
+        decoded = np.empty((len(packed), self.width), np.float32)
+        for part in slices(len(packed), self._sorted_rows):
+            rows, out = packed[part], decoded[part]
+            words = sliding_words(rows[:, :_HEAD_BYTES])
+            centres, is_far = self.centre_field.read(words)[:, 0], np.zeros(len(rows), bool)
+            if self.size:
+                is_far = self.trellis.fields[0].read(words)[:, 0] == len(self.gains) - 1
+            for places, chosen, bases in self._in_steps(centres.astype(np.uint8)):
+                own = rows[places, : self.trellis.row_bytes]
+                residuals = self._residuals(own, bases, is_far[places], is_exact=False)
+                details = self.detail.decode(rows[places, own.shape[1] :]) if self.detail else None
+                add_centres(*residuals, self.centres, chosen, places, out, details, self.scales)
+            if self.size and is_far.any():
+                factors = self.size.factors[self.size_field.read(words[is_far])]
+                out[is_far] = (out[is_far] - self.pivot) * factors + self.pivot
         return decoded
 
     @cached_property
     def trellis(self) -> Trellis:
-        head_bits = (self.flag is not None) + self._centre_bits
+        row_bytes = self.row_bytes - (self.detail.row_bytes if self.detail else 0)
         tables = self.code_bits, self.levels, self.gains, self.reaches
-        return Trellis(self.row_bytes, head_bits, *tables)
+        head_bits = (self.flag is not None) + self._centre_bits
+        return Trellis(row_bytes, head_bits, *tables, spares_last_gain=self.size is not None)
+
+    @cached_property
+    def far_trellis(self) -> Trellis:
+        assert self.size
+        assert self.far_code_bits is not None
+        assert self.far_reaches is not None
+        head_bits = self.trellis.head_bits + self.trellis.gain_bits + self.size.bits
+        # A far row's errors grow with it, so one that lies on its centre must get a gain of 0.
+        gains = np.pad(self.gains[:-1], (1, 0))
+        tables = self.far_code_bits, self.levels, gains, self.far_reaches
+        return Trellis(self.trellis.row_bytes, head_bits, *tables)
 
     @cached_property
     def centre_field(self) -> BitFields:
-        end, length = np.array([[self.trellis.head_bits], [self._centre_bits]])
-        return BitFields.ending_at(end, length)
+        return BitFields.ending_at(*np.array([[self.trellis.head_bits], [self._centre_bits]]))
+
+    @cached_property
+    def size_field(self) -> BitFields:
+        assert self.size
+        return BitFields.ending_at(*np.array([[self.far_trellis.head_bits], [self.size.bits]]))
+
+    @cached_property
+    def pivot(self) -> Floats:
+        """What a far row grows from, as decoded."""
+        assert self.size
+        return self.size.pivot if self.scales is None else self.size.pivot * self.scales
 
     @property
     def decoded_unit(self) -> np.float32:
         """What a product of whole components and whole axes counts in."""
         return np.float32(self.unit * 2.0**-self.axis_bits)
 
-    @property
-    def _bounds(self) -> tuple[Floats, Floats]:
-        return self.low, self.high
+    def _resized(self, rows: Floats) -> Resized:
+        rows = rows if self.scales is None else rows / self.scales
+        rows = np.require(rows, requirements=["C", "A"])
+        if self.size:
+            return self.size.resize(rows)
+        rows = rows.clip(self.low, self.high) if self.detail else rows
+        return Resized(rows, np.full(len(rows), -1), np.zeros(len(rows), bool))
 
-    @property
-    def _span(self) -> float:
-        points = np.vstack([self.low, self.high, self.origin, self.centres]).astype(np.float64)
-        return float(np.ptp(points, axis=0).max())
+    def _encode_components(
+        self, components: Floats, centres: Bytes, bases: Bytes, sizes: Counts
+    ) -> Bytes:
+        heads = centres.astype(np.int64) | (self.flag or 0) << self._centre_bits
+        packed = self.trellis.encode(components, self._scales, self.weights, bases, heads)
+        if self.size and (far := sizes >= 0).any():
+            heads = (heads[far] + 1) * len(self.gains) - 1 << self.size.bits | sizes[far]
+            tables = map(self._of_far_rows, (components[far], self._scales, self.weights))
+            own, scales, weights = tables
+            packed[far] = self.far_trellis.encode(own, scales, weights, bases[far], heads)
+        return packed
+
+    def _residuals(
+        self, packed: Bytes, bases: Bytes, is_far: Bools, *, is_exact: bool = True
+    ) -> tuple[Floats, Floats]:
+        """Returns whole numbers, and what each row's are to be multiplied by."""
+        whole, gains = self.trellis.decode(packed, self.spreads, bases)
+        if is_far.any():
+            spreads = self._of_far_rows(self.spreads)
+            found, gains[is_far] = self.far_trellis.decode(packed[is_far], spreads, bases[is_far])
+            whole[is_far] = np.pad(found, ((0, 0), (0, whole.shape[1] - found.shape[1])))
+        rotate = self._rotation_back.rounded if is_exact else self._rotate_back_quickly
+        return rotate(whole, bases), gains * self.decoded_unit
+
+    def _of_far_rows(self, by_component: Floats) -> Floats:
+        return np.ascontiguousarray(by_component[:, : len(self.far_trellis.code_bits)])
 
     @property
     def _centre_bits(self) -> int:
@@ -162,10 +192,15 @@ class RowCoder:
     @property
     def _step(self) -> int:
         # NumPy's search pays for each component, however few the rows.
-        values = _STEP_VALUES if compiled() else 4 * _STEP_VALUES
-        return max(_LEAST_STEP_ROWS, values // len(self.low))
+        step = max(_LEAST_STEP_ROWS, _STEP_VALUES // self.width)
+        return step if compiled() else 4 * step
 
-    def _by_basis(self, centres: Bytes) -> Iterator[tuple[Counts, Bytes, Bytes]]:
+    @property
+    def _sorted_rows(self) -> int:
+        """Rows are sorted only by their bases, and a coder of details has one."""
+        return self._step if self.detail else _SORTED_VALUES // self.width
+
+    def _in_steps(self, centres: Bytes) -> Iterator[tuple[Counts, Bytes, Bytes]]:
         """Yields a few rows' places, centres and bases at a time, so that a basis stays cached."""
         order = np.argsort(self.basis_of[centres], kind="stable")
         for part in slices(len(order), self._step):
@@ -183,8 +218,11 @@ class RowCoder:
 
     def _search_grid(self, rows: Floats) -> Floats:
         places, zeros = np.arange(len(rows)), np.zeros(len(rows), np.uint8)
-        origin = self.origin[None]
-        return round_residuals(rows, places, self._bounds, origin, zeros, self.search_scale)
+        given = [rows, self.low, self.high, self.origin[None]]
+        if self.searched is not None:
+            given = [each.take(self.searched, axis=-1) for each in given]
+        rows, low, high, origin = given
+        return round_residuals(rows, places, (low, high), origin, zeros, self.search_scale)
 
     @cached_property
     def _closeness(self) -> IntegerProduct:
@@ -194,17 +232,73 @@ class RowCoder:
 
     @cached_property
     def _rotation(self) -> IntegerProduct:
-        return IntegerProduct(self.axes)
+        return IntegerProduct(self.axes if self.duals is None else self.duals)
 
     @cached_property
-    def _rotate_back(self) -> Callable[[Floats, Bytes], Floats]:
+    def _rotation_back(self) -> IntegerProduct:
+        return IntegerProduct(self.axes.transpose(0, 2, 1))
+
+    @cached_property
+    def _rotate_back_quickly(self) -> Callable[[Floats, Bytes], Floats]:
         """Exactness would halve the speed of a codec too fine for 16-bit numbers."""
-        product = IntegerProduct(self.axes.transpose(0, 2, 1))
         is_coarse = self.axes.dtype == np.int16 and self.spreads.max(initial=0) < _COARSE_SPREAD
-        return product.rounded if is_coarse else product.approximate
+        return self._rotation_back.rounded if is_coarse else self._rotation_back.approximate
 
     @cached_property
     def _scales(self) -> Floats:
         """From a rotated grid to components of unit variance."""
         step = self.unit * self.residual_scale * 2.0**self.axis_bits
-        return as_float32(1 / (self.spreads.astype(np.float64) * step))
+        stretches = 1 if self.stretches is None else self.stretches
+        return as_float32(stretches / (self.spreads.astype(np.float64) * step))
+
+    def _is_consistent(self) -> bool:
+        width, features = self.width, np.arange(self.width)
+        searched = features if self.searched is None else self.searched
+        points = np.vstack([self.low, self.high, self.origin, self.centres])
+        span = (points.max(axis=0).astype(np.float64) - points.min(axis=0)).max()
+        scales = np.ones(width, np.float32) if self.scales is None else self.scales
+        return bool(
+            super()._is_consistent()
+            and are_floats((width,), self.low, self.high, self.origin, scales, finite=True)
+            and (self.low <= self.high).all()
+            and (scales > 0).all()
+            and are_floats((len(self.basis_of), width), self.centres, finite=True)
+            and all(type(each) is int for each in (self.flag or 0, self.axis_bits))
+            and self.axis_bits in range(most_axis_bits(width) + 1)
+            and all(self._are_axes(each) for each in (self.axes, self.duals) if each is not None)
+            and (self.stretches is None or are_floats(self.spreads.shape, self.stretches))
+            and self.basis_of.dtype == np.uint8
+            and self.basis_of.shape in [(1 << bits,) for bits in range(MOST_CENTRE_BITS + 1)]
+            and self.basis_of.max() < len(self.axes)
+            and searched.dtype.kind == "i"
+            and len(np.intersect1d(searched, features)) == len(searched)
+            and (len(self.centres) == 1 or len(searched) <= MOST_SEARCHED)
+            and span * self.search_scale <= 2.0 ** (SEARCH_GRID_BITS + 1)
+            and span * self.residual_scale <= 2.0 ** (RESIDUAL_GRID_BITS + 1)
+            and min(self.search_scale, self.residual_scale) > 0
+            and np.isfinite(self.decoded_unit)
+            and np.isfinite(self._scales).all()
+            and self.trellis.bits <= 8 * self.trellis.row_bytes
+            and (self.detail is None or (self.detail.width, len(self.axes)) == (width, 1))
+            and (self.size is None or (self.size.is_consistent(width) and self._holds_far_rows()))
+        )
+
+    def _are_axes(self, axes: Array) -> bool:
+        return (
+            any(
+                is_array(axes, kind, *self.spreads.shape, self.width)
+                for kind in (np.int16, np.int32)
+            )
+            and max(int(axes.max(initial=0)), -int(axes.min(initial=0))) <= 2**self.axis_bits
+        )
+
+    def _holds_far_rows(self) -> bool:
+        bits, reaches = self.far_code_bits, self.far_reaches
+        return bool(
+            bits is not None
+            and reaches is not None
+            and are_codes(bits, reaches)
+            and (bits <= self.code_bits[: len(bits)]).all()
+            and len(self.gains) > 1
+            and self.far_trellis.bits <= 8 * self.trellis.row_bytes
+        )

@@ -15,7 +15,7 @@ _LONG_SHAPE = (1.48, 0.025)
 # The squared error that they leave of a standard normal value, from 0 bits.
 UNIT_ERRORS = np.array([1, 0.305, 0.086, 0.0237, *(0.0064 / 3.95**extra for extra in range(9))])
 # From this many gains, some are spent on rows unlike any in the sample.
-_AMPLE_GAINS = 16
+_AMPLE_GAINS = 15
 _SHARE_FOR_UNLIKE_ROWS = 0.3
 _GAIN_POINTS = 256
 # Levels whose error is this many times the usual count as out of reach.
@@ -79,5 +79,5 @@ def fit_gains(wanted: Doubles, count: int, highest: float) -> Floats:
     if not is_ample:
         usual = np.interp((np.arange(count - 1) + 0.5) / (count - 1), shares, points)
         # The last is for rows beyond the sample, whose clipping would cost the most.
-        return as_float32(2 ** np.append(usual, octaves.max() + 1))
+        return as_float32(2 ** np.append(usual, max(octaves.max() + 1, usual[-1])))
     return as_float32([0, *2 ** np.interp(np.linspace(0, 1, count - 1), shares, points)])

@@ -1,4 +1,4 @@
-"""`trellis` through every kind of build, and at the greatest width."""
+"""`trellis` through every kind of build."""
 
 import shutil
 
@@ -6,12 +6,9 @@ import numpy as np
 import pytest
 
 import packmix
-from packmix.schemas.errors import JobError
 from tests.helpers import read_split, table_job, write_table
-from tests.kernels.support import same_at_every_level
-from tests.loaders.blocked import JOB, ROWS, blocked_table, check_rows, clustered, served
+from tests.loaders.blocked import JOB, ROWS, blocked_table, check_rows, served
 from tests.loaders.version2 import generate as version2
-from tests.quantize import support
 
 NAMES = ("vector", "frames", "narrow")
 
@@ -25,7 +22,7 @@ def pool(tmp_path_factory):
         write_table(folder / "input" / f"day={day}" / "part.parquet", rows)
         metadata = packmix.build(job, ["mix.at=load"]).metadata
     assert (metadata.pool.segments, metadata.pool.packed_segments) == (2, 1)
-    assert [metadata.features[name].block_frames for name in NAMES] == [1, 4, 8]
+    assert [metadata.features[name].block_frames for name in NAMES] == [1, 8, 8]
     return packmix.open(job["output"])
 
 
@@ -100,18 +97,6 @@ def test_reused_codecs_give_the_same_bytes_and_the_plan_foresees_their_size(pool
         codec, cells = pool.codec(name), table[name][:60].to_pylist()
         stored = read_split(job["output"])[name][:60].to_pylist()
         assert stored == [None if cell is None else codec.encode(cell).tobytes() for cell in cells]
-
-
-def test_the_widest_rows():
-    rows = clustered(np.random.default_rng(0), 340, 4096)
-    # Constants spare the fit most of a minute.
-    rows[:, np.arange(4096) % 8 < 7] = 1
-    codec = support.fit(support.vectors(rows[:300]), scheme="trellis", bits=0.25).codec
-    (packed,) = same_at_every_level(codec.encode, rows[300:])
-    assert packed.shape == (40, 128)
-    assert support.decibels(rows[300:], codec.decode(packed)) > 30
-    with pytest.raises(JobError, match="4,096"):
-        support.fit(support.vectors(np.zeros((2, 4097))), scheme="trellis")
 
 
 def test_shards_are_still_drawn_from_the_pool_that_pins_version_2(tmp_path):

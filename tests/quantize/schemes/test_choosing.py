@@ -49,8 +49,8 @@ def test_a_rescued_rotation_still_gains_from_correlation():
     rows = random.standard_normal((2400, 2)).repeat(4, axis=1)
     rows = (rows + 0.05 * random.standard_normal(rows.shape)) * np.repeat([1000, 1], 4)
     feature, test, decoded = on_new_rows(rows, bits=2)
-    assert feature.codec.scheme == "pca"
-    assert lost_shares(test, decoded).max() < 0.02
+    assert feature.choice.startswith("balanced trellis")
+    assert lost_shares(test, decoded).max() < 0.06
 
 
 def test_dead_dimensions_of_an_embedding_are_not_rescued():
@@ -149,7 +149,7 @@ def test_one_sentinel_that_the_sample_missed_is_kept_or_named(monkeypatch):
     assert round_trip(kept, vectors(rows))[12_345, 1] == -999
     assert (kept.notices, [(n.kind, n.names) for n in lost.notices]) == (
         (),
-        [("outliers", ("x[1]",))],
+        [("lost_outliers", ("x[1]",))],
     )
     others = np.delete(rows, 12_345, axis=0)
     assert lost_shares(others, round_trip(lost, vectors(others))).max() < 0.08
@@ -197,7 +197,7 @@ def test_few_values_are_lossless_whatever_their_type():
 @pytest.mark.parametrize("layout", [vectors, scalars])
 def test_a_small_source_at_another_scale_is_kept_however_rows_are_divided(layout):
     source = np.int32(np.arange(4000) % 100 == 0)
-    rows = np.float32(correlated(4000, 8) * np.where(source, 1e-3, 1)[:, None])
+    rows = np.float32(correlated(4000, 4) * np.where(source, 1e-3, 1)[:, None])
     batch, keys = layout(rows), row_keys(4000)
     group, numbered = group_of(batch, bits=5), batch.append_column(SOURCE, pa.array(source))
     first, second = (

@@ -111,7 +111,7 @@ def test_a_column_without_bits_is_named_and_min_bits_prevents_it():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"importance": {}}, "either `label: COLUMN` or `weights"),
+        ({"importance": {}}, "one of `label: COLUMN`, `weights"),
         ({"importance": {"weights": {"x0": -1}}}, "at least 0"),
         ({"importance": {"weights": {"x9": 2}}}, "'x9', which is not in the group"),
         ({"importance": {"label": "lable"}}, "no stored column.*; did you mean 'label'"),

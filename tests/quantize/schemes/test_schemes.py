@@ -196,7 +196,8 @@ class TestPca:
         train[5, 3] = train[9, 7] = wild
         feature = fit(vectors(train), scheme=scheme, bits=4)
         assert decibels(test, round_trip(feature, vectors(test))) > clean - 0.2
-        assert [(n.kind, n.names) for n in feature.notices] == [("outliers", ("x[3]", "x[7]"))]
+        kind = "lost_outliers" if scheme == "auto" else "outliers"
+        assert [(n.kind, n.names) for n in feature.notices] == [(kind, ("x[3]", "x[7]"))]
         assert measure(feature, vectors(train)).splits["train"].saturated == 2
 
     def test_rare_and_heavy_tailed_values_are_not_corrupt(self):

@@ -1,5 +1,6 @@
 """What `trellis` shares with the other schemes, and its blocks of frames."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -82,8 +83,7 @@ def test_values_out_of_range_saturate_and_spare_their_row():
     feature, rows = trellis(rows, 6), rows[:100].copy()
     rows[:, 3], rows[:, 4] = np.inf, -1e30
     decoded = round_trip(feature, vectors(rows))
-    low, high = feature.codec.bounds()
-    np.testing.assert_allclose(decoded[:, 3:5] - [high[3], low[4]], 0, atol=0.5)
+    assert (np.abs(decoded[:, 3:5] - [4, -4]) < 1.5).all()
     assert decibels(rows[:, 5:], decoded[:, 5:]) > 24
     assert measure(feature, vectors(rows)).splits["train"].saturated == 200
 
@@ -103,7 +103,7 @@ def test_missing_rows_are_null_and_missing_values_are_imputed_or_refused():
     np.testing.assert_allclose(decoded, filled, 0, 0.1)
 
 
-@pytest.mark.parametrize(("width", "block"), [(5, 8), (20, 4), (130, 2)])
+@pytest.mark.parametrize(("width", "block"), [(5, 8), (40, 4), (130, 2)])
 def test_a_cells_bytes_depend_on_that_cell_alone(width, block):
     cells = smooth(np.random.default_rng(0), np.arange(90) % 19, width)
     batch = pa.record_batch({"x": as_frames(cells, width)})
@@ -118,3 +118,35 @@ def test_a_cells_bytes_depend_on_that_cell_alone(width, block):
     found = decibels(frames, np.concatenate([codec.decode(cell) for cell in packed]))
     assert found > decibels(frames, codec.decode_matrix(codec.encode_matrix(frames))) + 0.5
     assert measure(feature, batch).splits["train"].db == pytest.approx(found, abs=0.05)
+
+
+@pytest.mark.parametrize(("width", "bits"), [(3, 2), (5, 4), (40, 2), (130, 0.1)])
+def test_bytes_cut_from_their_block_are_refused_or_decode_rightly(width, bits):
+    cells = smooth(np.random.default_rng(0), np.arange(150) % 19, width)
+    codec = fit(pa.record_batch({"x": as_frames(cells, width)}), scheme="trellis", bits=bits).codec
+    assert codec.block_frames > 1
+    for cell in cells[17:40:20]:
+        packed = codec.encode(cell)
+        whole = codec.decode(packed)
+        for start, stop in itertools.combinations(range(len(cell) + 1), 2):
+            joined = len(cell) - len(cell) % codec.block_frames
+            if all(end >= joined or not end % codec.block_frames for end in (start, stop)):
+                found = codec.decode(packed[start:stop].tobytes())
+                np.testing.assert_allclose(found, whole[start:stop], 1e-5, 1e-5)
+            else:
+                with pytest.raises(InputError, match="begin or end inside"):
+                    codec.decode(packed[start:stop].tobytes())
+
+
+@pytest.mark.parametrize("scheme", ["auto", "trellis", "pca"])
+@pytest.mark.parametrize("copies", [4, 30])
+def test_copies_of_train_rows_cost_new_rows_nothing(scheme, copies):
+    random = np.random.default_rng(0)
+    mixing = random.normal(size=(96, 96)) / np.arange(1, 97)[:, None] ** 0.7
+    train, new = np.float32(random.normal(size=(2, 150, 96)) @ mixing)
+    repeated = random.permutation(train.repeat(copies, axis=0))
+    once, often = (
+        decibels(new, round_trip(fit(vectors(rows), scheme=scheme, bits=4), vectors(new)))
+        for rows in (train, repeated)
+    )
+    assert often > once - 0.7

@@ -1,5 +1,6 @@
 """Every way to decode keeps signs and unit length, at any precision that the process asks for."""
 
+import itertools
 import pickle
 
 import jax
@@ -13,6 +14,7 @@ import packmix
 from packmix.loaders.adapters import jax_decoder, tensorflow_decoder, torch_decoder
 from tests.helpers import build_table
 from tests.loaders.test_format import read_group  # noqa: F401
+from tests.quantize.schemes.test_wide import layered, tensors
 from tests.quantize.support import vectors
 from tests.quantize.test_constraints import lengths, unit
 
@@ -73,6 +75,51 @@ def test_device_decoders_match_the_loader(dataset, name, cut):
         np.testing.assert_allclose(decode(packed), loaded, atol=1e-5)
         assert np.asarray(decode(packed)).min() >= 0
         assert tuple(decode(packed[:0]).shape) == loaded[:0].shape
+
+
+def device_decoders(dataset, name):
+    return (
+        lambda rows: dataset.torch_decoder(name)(torch.tensor(rows)),
+        jax.jit(dataset.jax_decoder(name)),
+        tf.function(dataset.tensorflow_decoder(name)),
+    )
+
+
+def test_wide_and_far_rows_decode_alike_everywhere(read_group, tmp_path):  # noqa: F811
+    random = np.random.default_rng(0)
+    shared = random.normal(size=(200, 12)) @ random.normal(size=(12, 1400))
+    rows = layered(200, 3, 1400) + np.float32(shared[:, None])
+    rows[:, 2] = random.normal(0, 0.001, (200, 1400))
+    rows[:4] *= np.float32([1000, 0.001, 0, 30])[:, None, None]
+    narrow = np.ascontiguousarray(rows[:, 0, :64])
+    np.save(tmp_path / "gradients.npy", random.normal(size=(99, 64)) * np.arange(64))
+    felt = {"columns": "felt", "importance": {"gradients": str(tmp_path / "gradients.npy")}}
+    table = {"wide": tensors(rows)["x"], "felt": vectors(narrow)["x"]}
+    pack = [{"columns": "wide", "bits": 3}, felt | {"bits": 3}]
+    dataset = packmix.open(build_table(tmp_path, table, pack=pack, mix="none"))
+    coder = dataset.codec("wide").single
+    assert min(map(len, (coder.scales, coder.code_bits, coder.detail.stages))) > 0
+    batches = [next(dataset.batches("train", 200, decode=flag)) for flag in (False, True)]
+    for name, given in (("wide", rows), ("felt", narrow)):
+        packed, loaded = (batch[name] for batch in batches)
+        sizes = np.abs(given).reshape(200, -1).max(axis=1) + 1e-30
+        documented = read_group(tmp_path / str(dataset.output), "train", name)
+        found = [decode(packed) for decode in device_decoders(dataset, name)]
+        found.append(list(itertools.islice(documented, 9)))
+        assert (np.abs(loaded - given).reshape(200, -1).mean(axis=1) < sizes / 10).all()
+        for each in map(np.asarray, found):
+            errors = np.abs(each - loaded[: len(each)]).reshape(len(each), -1).max(axis=1)
+            assert (errors <= 1e-5 * sizes[: len(each)]).all()
+
+
+def test_frames_that_were_cut_from_their_block_become_nan_on_a_device(dataset):
+    packed, loaded = (next(dataset.batches("train", 50, decode=f))["frames"] for f in (False, True))
+    for decode in device_decoders(dataset, "frames"):
+        for start in range(1, 9):
+            found = np.asarray(decode(packed[:, start:]))
+            assert np.isnan(found[:, : 8 - start]).all()
+            assert not (np.abs(found - loaded[:, start:]) > 1e-5).any()
+        assert np.isfinite(found).all()
 
 
 class CoarseProducts(torch.overrides.TorchFunctionMode):
