@@ -63,9 +63,11 @@ def as_columns(train: Matrix | list[Matrix], scalars: bool = False) -> pa.Record
     return pa.record_batch({"x": column})
 
 
-def gather(batch: pa.RecordBatch, scheme: str, bits: float, missing: str) -> GroupStatistics:
+def gather(
+    batch: pa.RecordBatch, scheme: str, bits: float, missing: str, **more: Any
+) -> GroupStatistics:
     """Returns what a build would fit its codec on."""
-    spec = PackSpec(columns="x*", name="x", scheme=scheme, bits=bits, missing=missing)
+    spec = PackSpec(columns="x*", name="x", scheme=scheme, bits=bits, missing=missing, **more)
     statistics = GroupStatistics(resolve_groups([spec], batch.schema)[0])
     statistics.add(batch, np.random.default_rng(0).integers(0, 2**64, len(batch), np.uint64), str)
     return statistics
