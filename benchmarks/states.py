@@ -140,7 +140,7 @@ def models_table(data: Path, quick: bool) -> None:
     for title, states in cases():
         train, test = split(states)
         ours, peer = (figures(test, make(train, 2)) for make in (default, rotated))
-        shape, gain = " × ".join(map(str, train.shape[1:])), ours[0] - peer[0]
+        shape, gain = " x ".join(map(str, train.shape[1:])), ours[0] - peer[0]
         rows.append([title, shape, *(f"{db:.1f}" for db in (*ours, peer[0], gain))])
     header = ["median row", "worst tenth", "summed", "median under a random rotation", "gain"]
     print_table("Layers side by side, in dB at 2 bits", ["states", "shape", *header], rows)
@@ -237,7 +237,7 @@ def divergence_table(data: Path, quick: bool) -> None:
 
 
 def divergences(model: torch.nn.Module, ids: torch.Tensor, methods: list[Method]) -> Matrix:
-    """Puts each method's states in the place of the model's own, as bfloat16 would have cached them."""
+    """Gives the model its own states back, rounded to bfloat16 and then coded by each method."""
 
     def predict(batch: torch.Tensor, method: Method | None) -> torch.Tensor:
         def replace(_: object, given: tuple) -> tuple:
