@@ -65,11 +65,18 @@ def default(train: Matrix, bits: float, **spec: object) -> Method:
     return Method(name, codec.row_bytes, codec.encode, codec.decode, len(fitted.to_bytes()))
 
 
+def usual_rows(train: Matrix) -> Matrix:
+    """A few first tokens would pull a peer's centre far from all the other rows."""
+    rows = train[:: -(-len(train) // 2048)].reshape(-1, train[0].size)
+    lengths = np.linalg.norm(rows, axis=1)
+    return rows[lengths < 3 * np.median(lengths)]
+
+
 def rotated(train: Matrix, bits: int) -> Method:
     """Two rounds of random signs and a cosine transform rotate any width. EDEN then codes it."""
-    train = train.reshape(len(train), -1)[:1024]
+    train = usual_rows(train)
     signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (2, train.shape[1]))
-    centre = np.median(train, axis=0)
+    centre = train.mean(axis=0)
 
     def turn(rows: Matrix) -> Matrix:
         return dct(dct((rows - centre) * signs[0], norm="ortho") * signs[1], norm="ortho")
@@ -174,7 +181,7 @@ def widest_table(data: Path, quick: bool, release: Path | None) -> None:
     layers = [*range(4, 12), *range(17, 25)]
     train, test = split(model_states.of_texts("facebook/bart-large-mnli", layers, data, 40))
     narrow = model_states.of_texts(MODEL, [LAYER], data, 140)[:, :, 0]
-    flat, width, rows = train.reshape(len(train), -1), test.shape[1], []
+    width, rows = test.shape[1], []
     with threadpool_limits(1):
         torch.set_num_threads(1)
         start = time.process_time()
@@ -184,7 +191,7 @@ def widest_table(data: Path, quick: bool, release: Path | None) -> None:
         )
         methods += [fp8(width), int4(width)]
         names = ("RaBitQ", "EDEN1BIASED", "EDEN2BIASED", "EDEN4BIASED")
-        methods += [theirs(flat[:1024], f"HR,{name}") for name in names]
+        methods += [theirs(usual_rows(train), f"HR,{name}") for name in names]
         calls = [(partial(m.encode, test), partial(m.decode, m.encode(test))) for m in methods]
         rates = test.size / cpu_medians([call for pair in calls for call in pair], 9).reshape(-1, 2)
     for method, own in zip(methods, rates, strict=True):

@@ -13,7 +13,7 @@ from packmix.schemas.limits import MAX_PCA_WIDTH
 from ...progress import report
 from ...summaries.held_out import hold_out_rows
 from .assembly import RowLayout
-from .bases import Basis, HeldOutStats, held_out_stats, principal_bases, spreads_of
+from .bases import Basis, HeldOutStats, equal_weights, held_out_stats, principal_bases, spreads_of
 from .clusters import Clusters, tight_centres
 from .coder import MOST_CENTRE_BITS, RowCoder
 from .components import MOST_GAIN_BITS
@@ -170,6 +170,7 @@ class CoderDesigner:
                     report()
                     given = layout.as_given(rows[part])
                     out[part] = (given - coder.decode(coder.encode(given))) * layout.scale
+            left *= equal_weights(left)
             last = replace(layout, row_bytes=layout.row_bytes - size)
             detail = last.detail_coder(wide.rotate(left, held_left), held_left)
             coder = replace(coder, row_bytes=layout.row_bytes, detail=detail)

@@ -22,6 +22,7 @@ from .metric import Metric
 
 _AXIS_COUNTS = (0, 16, 32, 64, 128, 256)
 _SPARE_AXES, _POWER_ROUNDS = 16, 2
+_GUESSED_AXES, _ROWS_PER_GUESSED_AXIS = 128, 8
 _MOST_STAGES = 3
 # What a product for each value must gain, since it slows decoding. A stage's are twice as slow.
 _DB_PER_PRODUCT = 0.0015
@@ -53,7 +54,6 @@ class WideRows:
     def rotate(self, rows: Floats, held: Floats) -> Rotated:
         """Adds the stage that gains most on the held-out rows, for as long as one gains enough."""
         width, stages = rows.shape[1], list[Floats]()
-        rows *= equal_weights(rows)
         shapes = self._stage_shapes()
         while shapes and len(stages) < _MOST_STAGES:
             water = self._water_level(_mean_squares(rows))
@@ -76,7 +76,7 @@ class WideRows:
         They are principal axes after each place is scaled to the variance that it is coded for.
         Each is coded only as finely as what is left, whose coder then mends its error.
         """
-        stages, variances, weights = self.rotate(rows, held)
+        stages, variances, weights = self._rotate_beside_axes(rows, held)
         water = self._water_level(variances * weights)
         coded_for = np.maximum(variances, water / weights)
         spreads = as_float32(np.sqrt(coded_for))
@@ -104,6 +104,25 @@ class WideRows:
         return Basis(
             axes[None], duals[None], fitted[None], fitted, tolerance, float(left @ coded_for)
         ), bits
+
+    def _rotate_beside_axes(self, rows: Floats, held: Floats) -> Rotated:
+        """Fits the stages to what a first guess at the axes leaves, or they would chase those."""
+        rows *= equal_weights(rows)
+        spreads = as_float32(np.sqrt(_mean_squares(rows) + self._water_level(_mean_squares(rows))))
+        rows /= spreads
+        axes = _principal_axes(rows, min(_GUESSED_AXES, len(rows) // _ROWS_PER_GUESSED_AXIS))[0]
+        rows *= spreads
+        along = [each @ (axes / spreads).T for each in (rows, held)]
+
+        def add(axes: Floats) -> None:
+            for each, components in zip((rows, held), along, strict=True):
+                for part in slices(len(each), _PART_VALUES // len(spreads)):
+                    each[part] += components[part] @ axes
+
+        add(-axes * spreads)
+        rotated = self.rotate(rows, held)
+        add(_turn(axes * spreads, rotated.stages))
+        return rotated
 
     def _stage_shapes(self) -> list[tuple[int, int]]:
         """Returns sizes and strides: along each axis, and along those that a flat row may hide."""
