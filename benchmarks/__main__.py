@@ -11,6 +11,8 @@ options = parser.parse_args()
 for name in (
     "build",
     "pools",
+    "writer",
+    "autoencoder",
     "quality",
     "importance",
     "loading",
@@ -18,6 +20,8 @@ for name in (
     "buckets",
     "scale",
 ):
-    arguments = [] if name in ("quality", "importance") else ["--folder", options.folder]
+    arguments = (
+        [] if name in ("autoencoder", "quality", "importance") else ["--folder", options.folder]
+    )
     arguments += ["--quick"] * options.quick
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
