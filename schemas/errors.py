@@ -9,7 +9,10 @@ from .printing import printable
 # The only line break that a message keeps. Its indent shows that the same message goes on.
 NEXT_LINE = "\n  "
 # How to get codecs that suit the data, whichever way a job has its old ones.
-REFIT = "remove any `codecs_from`; a pool keeps its codecs until it is built with `--refit`"
+REFIT = (
+    "remove any `codecs_from`; a pool keeps its codecs until it is built with `--refit`, or "
+    "written anew"
+)
 
 
 class PackmixError(Exception):

@@ -19,8 +19,8 @@ from ..summaries.accuracy import Accuracy
 from ..summaries.ordered import OrderedSample
 from .evaluation import row_decibels
 
-# Fewer rows say too little, and could not be fitted on.
-FEWEST_ROWS = 32
+# Fewer rows could not be fitted on. A sample of the widest rows is smaller still.
+FEWEST_ROWS, _FEWEST_SAMPLED = 32, 8
 # Vectors do not fit if their error has risen and their decibels have fallen by this much. Rows
 # that have only shrunk, as those of one class do, must have lost far more.
 _WORSE_DB, _FAR_WORSE_DB = 2.0, 9.0
@@ -72,7 +72,7 @@ def misfit(feature: FittedGroup, rows: Floats, tolerated: Accuracy | None = None
 
     `tolerated` is of earlier rows for which no better codec was found.
     """
-    if len(rows) < FEWEST_ROWS:
+    if len(rows) < _FEWEST_SAMPLED:
         return 0
     errors = Errors.of(feature.codec, rows)
     shares = np.bincount(errors.tags, minlength=len(feature.members)) / len(rows)

@@ -26,7 +26,7 @@ from .shared import SharedPool
 
 # Once packed. Rows come in order and are shuffled only within a segment, so it is as large as
 # memory allows. That also keeps its sample of unpacked rows a small share of it.
-PACKED_BYTES = 128 << 20
+PACKED_BYTES = 192 << 20
 # Bounds the work that a kill can lose, however slowly the rows come.
 COMMIT_SECONDS = 600.0
 _MOST_FILE_ROWS = 1 << 24

@@ -40,7 +40,7 @@ def settings_of(job: Job) -> dict[str, Any]:
     return settings | {
         "explode": sorted(job.explode),
         "columns": (job.columns and sorted({*job.columns, *filter(None, [job.key])})) or None,
-        "pack": [spec.model_dump(mode="json", exclude={"quality"}) for spec in job.pack],
+        "pack": [{**spec, "quality": None} for spec in recorded["pack"]],
         "mix.by": recorded["mix"]["by"],
         "mix.filter": recorded["mix"]["filter"],
         "mix.size": list(job.mixing.summed_columns()),
