@@ -1,7 +1,8 @@
 """The `Writer` beside the bare codec, on wide rows: `python -m benchmarks.writer`.
 
 Each contender is a process of its own, which is given the same bfloat16 `[4, 4096]` rows. They are
-made once and repeated, so that making them takes none of the time.
+made once and repeated, so that making them takes none of the time. The writer packs on every core,
+and the codec alone on one.
 """
 
 import argparse

@@ -4,8 +4,9 @@ import base64
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,7 @@ from packmix.schemas.stored.segment import SegmentRecord, WrittenRows
 from packmix.storage.builds.segments import write_record, write_segment_file
 from packmix.storage.filesystems.backend import Bytes
 from packmix.storage.filesystems.location import Location
+from packmix.storage.parallel import parallel_map
 
 from .fingerprints import without_marks
 from .packing import pack_batch, refuse_null_keys
@@ -79,9 +81,12 @@ class SegmentWriter:
         self._file_rows, self._before_write = file_rows, before_write
         is_judged = pool.judges_fit and pool.train_split in splits
         judged = splits.index(pool.train_split) if is_judged else None
-        self.meters = {
-            n: segment_meter(c, stratum_rows, input_bytes, judged) for n, c in pool.codecs.items()
-        }
+        self._new_meter = partial(
+            segment_meter, stratum_rows=stratum_rows, read_bytes=input_bytes, judged_split=judged
+        )
+        # Each thread that packs has its own, and `commit` merges them into these.
+        self.meters = {name: self._new_meter(codec) for name, codec in pool.codecs.items()}
+        self._idle_meters = [self.meters]
         # Of the packed rows that have been added since the last `flush`.
         self.added_bytes = 0
         # The rest describe the files so far, by split where they differ.
@@ -93,14 +98,27 @@ class SegmentWriter:
         self._column_bytes: Counter[str] = Counter()
 
     def add(self, batch: pa.RecordBatch) -> None:
+        self._keep(self._pack(batch))
+
+    def add_all(self, batches: Iterable[pa.RecordBatch], threads: int) -> Iterator[None]:
+        """Stores the same bytes as `add` would. Yields after each batch."""
+        return map(self._keep, parallel_map(self._pack, batches, threads))
+
+    def _pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         pool = self._pool
         if pool.key:
             refuse_null_keys(batch, pool.key)
-        split_of, hashes = indices(batch, SPLIT), combine(self._seed, row_keys(batch))
-        rows = pack_batch(
-            batch, self.meters, pool.carried, split_of, indices(batch, SOURCE), hashes
-        )
-        rows = without_marks(rows.replace_schema_metadata(), pool.codecs, pool.carried)
+        try:
+            meters = self._idle_meters.pop()
+        except IndexError:
+            meters = {name: self._new_meter(codec) for name, codec in pool.codecs.items()}
+        split, source, hashes = indices(batch, SPLIT), indices(batch, SOURCE), row_keys(batch)
+        rows = pack_batch(batch, meters, pool.carried, split, source, combine(self._seed, hashes))
+        self._idle_meters.append(meters)
+        return without_marks(rows.replace_schema_metadata(), pool.codecs, pool.carried)
+
+    def _keep(self, rows: pa.RecordBatch) -> None:
+        split_of = indices(rows, SPLIT)
         self.added_bytes += rows.get_total_buffer_size()
         found = np.unique(split_of).tolist() if self._file_rows else []
         for split in found:
@@ -117,6 +135,9 @@ class SegmentWriter:
     def commit(self, keys: Sequence[Key], written: WrittenRows | None = None) -> SegmentRecord:
         """Writes the last files, and then the record. `keys` are those of the numbered sources."""
         self.flush()
+        for meters in self._idle_meters:
+            for name in meters if meters is not self.meters else ():
+                self.meters[name].merge(meters[name])
         record = SegmentRecord(
             splits=tuple(self._splits),
             keys=tuple(keys),

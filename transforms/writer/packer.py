@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,6 @@ PACKED_BYTES = 192 << 20
 # Bounds the work that a kill can lose, however slowly the rows come.
 COMMIT_SECONDS = 600.0
 _MOST_FILE_ROWS = 1 << 24
-_MOST_JOINED_BATCHES = 256
 
 
 class StreamPacker:
@@ -40,6 +39,7 @@ class StreamPacker:
         token: Starts the names of its segments.
         next_seed: Gives the seed of the segment that begins now.
         on_commit: Gets each finished segment, and the written rows that it was made of.
+        threads: How many batches to pack at once.
     """
 
     def __init__(
@@ -48,8 +48,9 @@ class StreamPacker:
         token: str,
         next_seed: Callable[[], int],
         on_commit: Callable[[str, int], None],
+        threads: int = 1,
     ) -> None:
-        self._pool, self._token = pool, token
+        self._pool, self._token, self._threads = pool, token, threads
         self._next_seed, self._on_commit = next_seed, on_commit
         self._held: list[Rows] = []
         self._held_bytes = 0
@@ -86,7 +87,7 @@ class StreamPacker:
             self._since = None
         else:
             self._segment = self._segment or _OpenSegment(pool, name, self._next_seed())
-            self._segment.add(batches, notices)
+            self._segment.add(batches, notices, self._threads)
 
     def _end_segment(self) -> None:
         if segment := self._segment:
@@ -125,23 +126,37 @@ class _OpenSegment:
         )
         self._counts: dict[Stratum, tuple[int, tuple[float, ...]]] = {}
         self._column_bytes: Counter[str] = Counter()
-        # Small batches are packed together.
-        self._waiting: list[pa.RecordBatch] = []
-        self._origins: list[tuple[str, int]] = []
-        self._rows = self._waiting_bytes = self._flushed_bytes = 0
+        self._rows = self._flushed_bytes = 0
 
     @property
     def packed_bytes(self) -> int:
         return self._flushed_bytes + self._writer.added_bytes
 
-    def add(self, batches: list[Rows], notices: Iterable[Notice]) -> None:
+    def add(self, batches: list[Rows], notices: Iterable[Notice], threads: int = 1) -> None:
         """Empties the list, so that each batch's memory is freed as it is packed."""
         self._notices |= dict.fromkeys(notices)
+        for _ in self._writer.add_all(self._joined(batches), threads):
+            # One written batch is never divided between segments, but it may be between files.
+            if self._writer.added_bytes >= 2 * PACKED_BYTES:
+                self._flushed_bytes += self._writer.added_bytes
+                self._writer.flush()
+
+    def _joined(self, batches: list[Rows]) -> Iterator[pa.RecordBatch]:
+        """Small batches are packed together."""
+        waiting, origins, size = [], [], 0
         batches.reverse()
         while batches:
-            self._add(batches.pop())
+            for batch in self._numbered(rows := batches.pop()):
+                waiting.append(batch)
+                origins.append((rows.origin, batch.num_rows))
+                size += batch.nbytes
+                if 2 * size >= BATCH_BYTES:
+                    yield _join(waiting, origins)
+                    waiting, origins, size = [], [], 0
+        if waiting:
+            yield _join(waiting, origins)
 
-    def _add(self, rows: Rows) -> None:
+    def _numbered(self, rows: Rows) -> Iterator[pa.RecordBatch]:
         self.written_rows += rows.given.num_rows
         for stratum, count, sums in rows.counts:
             before, totals = self._counts.get(stratum, (0, (0.0,) * len(sums)))
@@ -153,16 +168,12 @@ class _OpenSegment:
             split, source = numbers[:, codes]
             places = np.arange(self._rows, self._rows + batch.num_rows)
             self._rows += batch.num_rows
+            self._column_bytes.update({name: batch[name].nbytes for name in batch.schema.names})
             for name, column in ((SPLIT, split), (SOURCE, source), (ROW, places)):
                 batch = batch.append_column(name, pa.array(column))
-            self._waiting.append(batch)
-            self._origins.append((rows.origin, batch.num_rows))
-            self._waiting_bytes += batch.nbytes
-            if 2 * self._waiting_bytes >= BATCH_BYTES or len(self._waiting) >= _MOST_JOINED_BATCHES:
-                self._pack()
+            yield batch
 
     def commit(self) -> None:
-        self._pack()
         counts = [[stratum, *each] for stratum, each in self._counts.items()]
         written = WrittenRows(
             counts=counts, column_bytes=self._column_bytes, notices=tuple(self._notices)
@@ -174,14 +185,6 @@ class _OpenSegment:
             self._splits.append(split)
         return self._splits.index(split), self._sources.setdefault(stratum.key, len(self._sources))
 
-    def _pack(self) -> None:
-        if not (waiting := self._waiting):
-            return
-        batch = waiting[0] if len(waiting) == 1 else pa.concat_batches(waiting)
-        self._column_bytes.update({name: batch[name].nbytes for name in batch.schema.names[:-3]})
-        self._writer.add(with_origins(batch, self._origins))
-        self._waiting, self._origins, self._waiting_bytes = [], [], 0
-        # One written batch is never divided between segments, but it may be between files.
-        if self._writer.added_bytes >= 2 * PACKED_BYTES:
-            self._flushed_bytes += self._writer.added_bytes
-            self._writer.flush()
+
+def _join(batches: list[pa.RecordBatch], origins: list[tuple[str, int]]) -> pa.RecordBatch:
+    return with_origins(batches[0] if len(batches) == 1 else pa.concat_batches(batches), origins)

@@ -70,7 +70,7 @@ def publish_if_last(pool: SharedPool, closed: RankState) -> Metadata | None:
             if not any(state.rows for state in ranks):
                 raise
             kind = next(k for k in (InputError, JobError, QualityError) if isinstance(error, k))
-            kept = f"The rows are kept. If a change to the job's checks or weights mends this, {_retry(closed)}."
+            kept = f"The rows are kept. If other checks or weights mend this, {_retry(closed)}."
             raise kind(f"{error}{NEXT_LINE}{kept}") from None
     return None
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self
 
+from packmix.kernels.dispatch import usable_cores
 from packmix.loaders.ranks import launched_rank
 from packmix.mixing.hashing import named_key
 from packmix.schemas.errors import JobError
@@ -22,6 +23,8 @@ from .shared import SharedPool
 
 # Of unpacked rows. Past this, `write` waits for the packing thread.
 QUEUE_BYTES = 256 << 20
+# Beyond this, checking and storing the rows on one thread would set the pace.
+_MOST_THREADS = 8
 _log = logging.getLogger("packmix")
 
 
@@ -60,7 +63,13 @@ class Writer:
         self._pool.find_codecs()
         # The build that `close` published, if this rank was the last.
         self.metadata: Metadata | None = None
-        self._packer = StreamPacker(self._pool, self._state.token, self._next_seed, self._committed)
+        self._packer = StreamPacker(
+            self._pool,
+            self._state.token,
+            self._next_seed,
+            self._committed,
+            min(usable_cores(), _MOST_THREADS),
+        )
         self._rows_taken = self._state.rows
         self._thread = ThreadPoolExecutor(1, "packmix-writer")
         self._queue: deque[tuple[Future[None], int]] = deque()

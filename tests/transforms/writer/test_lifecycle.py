@@ -290,9 +290,13 @@ def test_no_rows_publish_nothing(job):
     assert not is_published(job)
 
 
-def test_the_same_writes_give_the_same_bytes(tmp_path):
-    jobs = [job_for(tmp_path / name, seed=seed) for name, seed in (("a", 0), ("b", 0), ("c", 1))]
-    for job in jobs:
-        write_all(job, range(500))
-    first, same, other = (shard_digests(job["output"]) for job in jobs)
-    assert first == same != other
+def test_the_same_writes_give_the_same_bytes_and_figures_on_any_number_of_cores(
+    tmp_path, monkeypatch
+):
+    found = []
+    for seed, cores in ((0, 1), (0, 4), (1, 1)):
+        monkeypatch.setattr(writer_module, "usable_cores", lambda cores=cores: cores)
+        job = job_for(tmp_path / f"{seed}-{cores}", seed=seed)
+        quality = write_all(job, range(2000)).metadata.quality
+        found.append((shard_digests(job["output"]), quality))
+    assert found[0] == found[1] != found[2]
