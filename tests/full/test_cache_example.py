@@ -9,12 +9,20 @@ import numpy as np
 import psutil
 
 import packmix
-from examples.cache_states import help_paragraphs, load_model
 from tests.full.servers import HOST, free_port
 from tests.helpers import ROOT
 
 TEXTS = 400
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
+# In a process of its own, since the model imports Triton, which crashes one that has TensorFlow.
+TRUE_STATES = """
+import sys, numpy as np
+from examples.cache_states import help_paragraphs, load_model
+run, texts = load_model(), help_paragraphs()
+for text in sys.argv[2:]:
+    columns, _ = run([texts[int(text)]])
+    np.savez(f"{sys.argv[1]}/{text}.npz", **{n: each[0, 1:].float() for n, each in columns.items()})
+"""
 
 
 def launch(output):
@@ -35,16 +43,24 @@ def test_a_killed_run_resumes_and_its_cache_trains_an_autoencoder(tmp_path):
     assert second.returncode == 0
     assert (len(starts), max(starts)) == (2, "128")
 
-    ds, run, texts = packmix.open(tmp_path), load_model(), help_paragraphs()[:TEXTS]
+    ds = packmix.open(tmp_path)
     train, valid = (next(ds.batches(split, ds.num_rows(split))) for split in ("train", "valid"))
     assert sorted([*set(train["text"]), *set(valid["text"])]) == list(range(TEXTS))
     assert len({*zip(train["text"], train["_position"], strict=True)}) == len(train["text"])
-    # One text from each side of the kill, on each rank.
-    for text in np.unique(train["text"])[[0, 1, -2, -1]]:
+    # Texts from both sides of the kill.
+    texts = np.unique(train["text"])[[0, 1, -2, -1]]
+    subprocess.run(
+        [sys.executable, "-c", TRUE_STATES, tmp_path, *map(str, texts)],
+        cwd=ROOT,
+        env=ENVIRONMENT,
+        check=True,
+    )
+    for text in texts:
         own = np.flatnonzero(train["text"] == text)
-        own, (expected, _) = own[train["_position"][own].argsort()], run([texts[text]])
-        assert train["tokens"][own].tolist() == expected["tokens"][0, 1:].tolist()
-        hidden = expected["hidden"][0, 1:].float().numpy()
+        own = own[train["_position"][own].argsort()]
+        with np.load(tmp_path / f"{text}.npz") as expected:
+            tokens, hidden = expected["tokens"], expected["hidden"]
+        assert train["tokens"][own].tolist() == tokens.tolist()
         assert np.square(train["hidden"][own] - hidden).mean() < hidden.var(axis=0).mean() / 30
 
     command = [sys.executable, ROOT / "examples/train_autoencoder.py", tmp_path]
