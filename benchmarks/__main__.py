@@ -14,14 +14,14 @@ for name in (
     "writer",
     "autoencoder",
     "quality",
+    "states",
     "importance",
     "loading",
     "pool_loading",
     "buckets",
     "scale",
 ):
-    arguments = (
-        [] if name in ("autoencoder", "quality", "importance") else ["--folder", options.folder]
-    )
+    needs_folder = name not in ("autoencoder", "quality", "states", "importance")
+    arguments = ["--folder", options.folder] * needs_folder
     arguments += ["--quick"] * options.quick
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

@@ -54,10 +54,11 @@ def _no_missing_code(feature: FittedGroup, index: int, where: str) -> str:
         reserve += " (with 2 or more `bits`, or the values all decode alike)"
     if not scheme_named(group.scheme).has_missing_code:
         reserve = f"`scheme: uniform` or `quantile` with {reserve}"
+    reserve = "" if group.importance and group.importance.gradients else f", or with {reserve}"
     return (
         f"column {group.label(index)!r} has a null or NaN in {where}, and the "
         f"{codec.bits}-bit `{codec.scheme}` codec of {group.name!r} has no code "
         "for that; fill or filter those rows, or fit a new codec "
-        f"with `missing: impute` to store the train median, or with {reserve}. "
+        f"with `missing: impute` to store the train median{reserve}. "
         f"If this one is reused, {REFIT}"
     )

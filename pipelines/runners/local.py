@@ -1,6 +1,7 @@
 """Sets up Beam's local engine, FnApiRunner, to use every core and no network."""
 
 import logging
+import os
 import re
 import shlex
 import sys
@@ -69,6 +70,8 @@ def local_engine(options: PipelineOptions) -> FnApiRunner:
     if mode != "multi_processing" or not can_use_worker_processes():
         return FnApiRunner()
     command = shlex.join([sys.executable, "-P", "-m", f"{__package__}.local_worker"])
+    # Beam starts it through a shell, which Ctrl-C would kill.
+    command = f"exec {command}" if os.name == "posix" else command
     return FnApiRunner(SubprocessSDKEnvironment.from_command_string(command))
 
 

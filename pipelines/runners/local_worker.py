@@ -2,9 +2,12 @@
 
 import logging
 import os
+import signal
 import sys
 
 if __name__ == "__main__":
+    # A terminal sends Ctrl-C to every process, and it is the launcher that ends its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     import pyarrow as pa
     from apache_beam.runners.worker import sdk_worker, sdk_worker_main
     from threadpoolctl import threadpool_limits

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from packmix.kernels.arrays import Bools
 from packmix.schemas.registry import SCHEMES
 
 from ..codec import Codec
@@ -16,7 +17,13 @@ from ..schemes.scheme import Scheme, scheme_named
 from ..schemes.trellis import scheme as trellis
 from ..schemes.trellis.design import WIDE
 from ..summaries.outliers import OutlierBounds
-from ..summaries.sentinels import LEAST_REPEATS, MOST_SENTINELS_AT_AN_END, RARE_SHARE, SPARSE_SHARE
+from ..summaries.sentinels import (
+    COMMON_SHARE,
+    LEAST_REPEATS,
+    MOST_SENTINELS_AT_AN_END,
+    RARE_SHARE,
+    SPARSE_SHARE,
+)
 from .selector import LEAST_ROWS_TO_COMPARE, Candidate, CodecSelector, FitResult
 
 # These win a tie, as they are quicker to decode.
@@ -24,6 +31,7 @@ _SIMPLE = ("uniform", "quantile", "pca", "global")
 _SIMPLE_MARGIN_DB = 0.05
 # The most decibels to give up to keep rare sentinels, or rows of padding, exact.
 _EXACTNESS_DB = 3.0
+_LAST_RESORT_DB = 1000
 # With fewer sampled rows for each distinct value, new rows are likely to bring new values.
 _ROWS_PER_DISTINCT_VALUE = 4
 # The bits of a float32 that float16 and bfloat16 lack.
@@ -108,9 +116,18 @@ def _choose_for_vectors(stats: FitStatistics, candidates: list[Candidate]) -> Fi
 
     if _marks_whole_rows(stats):
         # Silence or padding is one point, which a rotation can keep apart without buckets.
+        if stats.width > WIDE and _marked_rows(stats).mean() < COMMON_SHARE:
+            # Wide rows have bits enough to give it a centre, and their buckets are slow to fit.
+            return selector.choose(candidates, [exact, *fallbacks], balanced)
         return selector.choose([*candidates, favoured], fallbacks, balanced)
     if reason := _must_be_exact(stats):
-        return selector.choose([exact], fallbacks)._replace(choice=reason)
+        # Only far rows can outweigh that, if buckets would lose them.
+        rivals = [each for each in candidates if scheme_named(each.name).holds_far_rows]
+        rivals *= bool(len(stats.far_rows))
+        last_resort = [each._replace(margin_db=-_LAST_RESORT_DB) for each in rivals]
+        chosen = selector.choose([exact, *last_resort], fallbacks)
+        is_exact = scheme_named(chosen.codec.scheme).keeps_order
+        return chosen._replace(choice=reason) if is_exact else chosen
 
     def on_ordinary_values(each: Candidate) -> Candidate:
         bounds = stats.ordinary_bounds
@@ -165,11 +182,15 @@ def _marks_whole_rows(stats: FitStatistics) -> bool:
         return False
     if not (sample.view(np.uint32) & _BEYOND_HALF_PRECISION).any() and (sample % 1 > 0).any():
         return True
-    rows = sample[((sample < sentinels.low) | (sample > sentinels.high)).any(axis=1)]
-    _, copies = np.unique(rows, axis=0, return_counts=True)
+    _, copies = np.unique(sample[_marked_rows(stats)], axis=0, return_counts=True)
     # Rows that differ, yet share a sentinel, show that it is one.
     are_few = len(copies) <= MOST_SENTINELS_AT_AN_END + RARE_SHARE * len(sample)
     return bool(are_few and copies.max() >= LEAST_REPEATS)
+
+
+def _marked_rows(stats: FitStatistics) -> Bools:
+    sample, sentinels = stats.sample, stats.sentinels
+    return np.asarray(((sample < sentinels.low) | (sample > sentinels.high)).any(axis=1))
 
 
 def _must_be_exact(stats: FitStatistics) -> str:

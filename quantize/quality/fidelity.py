@@ -24,7 +24,7 @@ from packmix.kernels.arrays import (
 from packmix.schemas.stored.metadata import WorstFeature
 
 from ..summaries.ordered import OrderedSample
-from ..summaries.sentinels import LEAST_REPEATS, RARE_SHARE, Sentinels
+from ..summaries.sentinels import LEARNED_WIDTH, LEAST_REPEATS, RARE_SHARE, Sentinels
 from .ranks import rank_errors, sort_keys, weighted_medians
 
 # A feature or source is lost if it keeps under this share of what its bits allow.
@@ -121,6 +121,10 @@ class FeatureFidelity(EffectiveBits):
         allowed = np.minimum(allowed, np.log2(np.maximum(sample_sizes, 1)))
         first, last = sample.quantiles(np.array([0, 1])).T
         judged = (first < last) & (variances > 0) & (is_scalars or ~_dead(variances))
+        if not is_scalars and len(bits) >= LEARNED_WIDTH:
+            # The next layer uses such values by their size, and not by their order.
+            judged &= ~sentinels.idle
+            ratio = np.fmax(ratio, np.sqrt(signal))
         with np.errstate(divide="ignore", invalid="ignore"):
             kept = np.where(judged, np.log2(ratio).clip(0, _MOST_KEPT_BITS), np.nan)
             db = np.where(judged, 10 * np.log10(signal), np.nan)

@@ -19,6 +19,9 @@ RARE_SHARE = 0.001
 # With this share, it is worth one of only two codes.
 COMMON_SHARE = 0.1
 LEAST_REPEATS = 3
+# A vector this wide is taken as a model's output.
+LEARNED_WIDTH = 256
+_IDLE_SHARE = 0.9
 
 # Surveys code their kinds of no answer as -1 to -9, or 991 to 999.
 MOST_SENTINELS_AT_AN_END, _MOST_AMONG_FEW = 9, 3
@@ -134,6 +137,11 @@ class Sentinels:
     @property
     def marked(self) -> Bools:
         return np.asarray(np.isfinite(self.low) | np.isfinite(self.high))
+
+    @property
+    def idle(self) -> Bools:
+        """Marks the features of a model's output that nearly always have one value."""
+        return (self.frequent_share >= _IDLE_SHARE) & (len(self.frequent) >= LEARNED_WIDTH)
 
     @property
     def is_sparse(self) -> bool:

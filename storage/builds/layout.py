@@ -31,7 +31,8 @@ _BUILD_FILE = re.compile(
     r"metadata\.json(\.sha256)?|(quality|manifest|counts|partitions|segments)\.json"
     r"|(new_quality|tuning|writers)\.json|input\.index|columns\.arrows"
     r"|(logical|physical)_schema\.pbtxt|schema\.arrows|codecs/[0-9]+\.npz"
-    r"|lists/([0-9]+|samples)\.(jsonl|arrows)|work/[a-z]+-[0-9a-f]+\.(json|jsonl|gz|arrows|npz)"
+    r"|lists/([0-9]+|samples)\.(jsonl|arrows)"
+    r"|work/[a-z]+-[0-9a-f]+\.(json|jsonl|gz|arrows|npz|f32)"
     r"|transform_fn/.+|[^/]+/[0-9]{5,}\.(parquet|tfrecord)|lengths/[^/]+/[0-9]{5,}\.arrows"
 )
 

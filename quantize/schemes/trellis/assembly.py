@@ -149,7 +149,7 @@ class RowLayout:
     def _highest_gain(self, spreads: Doubles, reaches: Floats) -> float:
         """Returns one that reaches across the bounds, unless decoding could then overflow."""
         spans = (self.high - self.low).astype(np.float64) * self.scale
-        radius = spans.max() if self.size else np.linalg.norm(spans) / 2
+        radius = np.median(spans[self.varied]) if self.size else np.linalg.norm(spans) / 2
         needed = radius / (spreads * reaches).min(initial=np.inf)
         largest_sum = LEVEL_LIMIT * np.linalg.norm(spreads, axis=1).max() / self.scale
         safe = FLOAT32_MAX / 8 / max(largest_sum, 1)

@@ -88,10 +88,16 @@ def held_out_stats(basis: Basis, residuals: list[Floats]) -> HeldOutStats:
 
 def new_variances(held_out: Floats, fitted: Doubles) -> Doubles:
     """Returns what the components of new rows should have. Like the `fitted`, they never rise."""
-    sums = np.square(held_out * equal_weights(held_out)).sum(axis=0, dtype=np.float64)
-    blend = (sums + _FITTED_ROWS * fitted) / (len(held_out) + _FITTED_ROWS)
-    least = max(_LEAST_VARIANCE * blend.max(initial=0), _LEAST_SPREAD**2)
-    return np.asarray(np.maximum(isotonic_regression(blend[::-1])[::-1], least))
+
+    def blended(rows: Floats) -> Doubles:
+        sums = np.square(rows).sum(axis=0, dtype=np.float64)
+        blend = (sums + _FITTED_ROWS * fitted) / (len(rows) + _FITTED_ROWS)
+        least = max(_LEAST_VARIANCE * blend.max(initial=0), _LEAST_SPREAD**2)
+        return np.asarray(np.maximum(isotonic_regression(blend[::-1])[::-1], least))
+
+    # A row is long if it needs a high gain, which one large component does not make it.
+    spreads = as_float32(np.sqrt(blended(held_out * equal_weights(held_out))))
+    return blended(held_out * equal_weights(held_out / spreads))
 
 
 def spreads_of(basis: Basis, variances: Doubles) -> Doubles:

@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from packmix.kernels.arrays import Floats, slices
 from packmix.schemas.limits import MAX_PCA_WIDTH
 
@@ -19,13 +21,14 @@ from .coder import MOST_CENTRE_BITS, RowCoder
 from .components import MOST_GAIN_BITS
 from .levels import share_code_bits
 from .metric import Metric
-from .wide import WideRows
+from .wide import WideRows, without_leading_axes
 
 # Past this, a product of small rotations is tried, and one basis is too slow to fit many times.
 WIDE = 1024
 _HELD_SHARE = 1 / 8
 _ROWS_PER_CENTRE = 16
 _SEARCHED_FEATURES = 2048
+_JUDGED_FEATURES, _JUDGED_ROWS = 2048, 1024
 _MOST_BASES = 16
 # Of all bases together, which bounds the codec file and the work of a decoder on a device.
 _MOST_BASIS_VALUES = 2_500_000
@@ -45,7 +48,6 @@ class _Trial(NamedTuple):
     # The held-out error, raised for what the coder costs.
     score: float
     error: float
-    clusters: Clusters
     finish: Callable[[], RowCoder]
 
 
@@ -66,9 +68,10 @@ class CoderDesigner:
         if not self._is_wide:
             trials = [t for each in options for t in self._whole_bases(each, rest, held, rows)]
         else:
-            trials = [min((self._product(each, rest, held) for each in options), key=by_score)]
+            clusters = _most_promising(list(options), rest, held)
+            trials = [self._product(clusters, rest, held)]
             if rows.shape[1] <= MAX_PCA_WIDTH:
-                trials += self._whole_bases(trials[0].clusters, rest, held, None)
+                trials += self._whole_bases(clusters, rest, held, None)
         best = min(trials, key=by_score)
         return best.finish(), best.error
 
@@ -126,7 +129,7 @@ class CoderDesigner:
         worth = _WORTH_CENTRES if len(clusters.centres) > 1 + len(self._long_centres) else 1
         worth *= _WORTH_BASES if len(coder.axes) > 1 else 1
         worth *= _WORTH_WHOLE_BASIS if coder.detail is None else 1
-        return _Trial(error / worth, error, clusters, lambda: coder)
+        return _Trial(error / worth, error, lambda: coder)
 
     def _whole_bases(
         self, clusters: Clusters, rest: Floats, held: Floats, every: Floats | None
@@ -156,7 +159,8 @@ class CoderDesigner:
         layout = self.layout
         wide = WideRows(self.shape, layout.low < layout.high, layout.budget, self.metric)
         left, held_left = (clusters.residuals(rows)[0] for rows in (rest, held))
-        basis, bits = wide.leading_axes(left, held_left.copy())
+        left *= equal_weights(left)
+        basis, bits = wide.leading_axes(left, held_left)
         held_out = held_out_stats(basis, [held_left])
         axes, duals = basis.axes[..., layout.varied], basis.duals[..., layout.varied]
         gain_bits = self._gain_lengths(clusters, held_out)[-1]
@@ -187,3 +191,17 @@ class CoderDesigner:
         is_fine = share_code_bits(held_out.variances, left).max(initial=0) >= _FINE_CODE_BITS
         needs_gain = left >= _LONG_ROW_BITS // 2 or (is_fine and len(clusters.centres) > 1)
         return lengths if (needs_gain or self.layout.size) and lengths else [0, *lengths]
+
+
+def _most_promising(options: list[Clusters], rest: Floats, held: Floats) -> Clusters:
+    """Judges centres on a few features, by what they leave that leading axes would not take."""
+    features = np.arange(0, rest.shape[1], -(-rest.shape[1] // _JUDGED_FEATURES))
+
+    def leaves(clusters: Clusters) -> float:
+        rows, new = (clusters.residuals(each, features)[0] for each in (rest[:_JUDGED_ROWS], held))
+        squares = np.square(without_leading_axes(rows * equal_weights(rows), new)[1])
+        # Rows count alike, and so do features, since each takes bits by its logarithm.
+        scaled = squares / (np.square(rest[:_JUDGED_ROWS, features]).mean(axis=0) + 1e-30)
+        return float(np.log(scaled.mean(axis=1) + 1e-9).mean())
+
+    return min(options, key=leaves) if len(options) > 1 else options[0]

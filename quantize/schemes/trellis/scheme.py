@@ -113,8 +113,10 @@ def _felt_scales(stats: FitStatistics) -> Floats | None:
 def _balanced_scales(stats: FitStatistics, noise: float) -> Floats:
     """Raises small features to one spread: the least that leaves them enough of the decibels."""
     lower, upper = stats.ordered.quantiles(np.array([0.16, 0.84])).astype(np.float64).T
-    spreads = np.where(lower < upper, upper - lower, np.subtract(*stats.extremes[::-1], dtype="d"))
-    octaves = np.log2(np.where(varies := spreads > 0, spreads / 2, 1) / noise)
+    variances = np.concatenate([part.variances() for _, part in stats.ordered.parts()])
+    spreads = np.where(lower < upper, (upper - lower) / 2, np.sqrt(variances))
+    spreads[stats.sentinels.idle] = 0
+    octaves = np.log2(np.where(varies := spreads > 0, spreads, 1) / noise)
     # The noise grows by the mean of the octaves that features gain above it.
     ordered = np.sort(octaves[varies].clip(0))
     ranks = np.arange(len(ordered))

@@ -5,7 +5,7 @@ remove. The rest lies mostly in a few directions across the whole row.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from .metric import Metric
 _AXIS_COUNTS = (0, 16, 32, 64, 128, 256)
 _SPARE_AXES, _POWER_ROUNDS = 16, 2
 _GUESSED_AXES, _ROWS_PER_GUESSED_AXIS = 128, 8
+_LEAST_GUESSED_SHARE = 1e-3
 _MOST_STAGES = 3
 # What a product for each value must gain, since it slows decoding. A stage's are twice as slow.
 _DB_PER_PRODUCT = 0.0015
@@ -44,7 +45,7 @@ class Rotated(NamedTuple):
 
 @dataclass(frozen=True)
 class WideRows:
-    """Its methods take fitted and held-out residuals, and change them in place to spare memory."""
+    """Its methods take fitted residuals, of equal weight, and held-out ones."""
 
     shape: tuple[int, ...]
     varies: Bools
@@ -52,7 +53,10 @@ class WideRows:
     metric: Metric
 
     def rotate(self, rows: Floats, held: Floats) -> Rotated:
-        """Adds the stage that gains most on the held-out rows, for as long as one gains enough."""
+        """Adds the stage that gains most on the held-out rows, for as long as one gains enough.
+
+        It rotates both in place.
+        """
         width, stages = rows.shape[1], list[Floats]()
         shapes = self._stage_shapes()
         while shapes and len(stages) < _MOST_STAGES:
@@ -76,13 +80,19 @@ class WideRows:
         They are principal axes after each place is scaled to the variance that it is coded for.
         Each is coded only as finely as what is left, whose coder then mends its error.
         """
-        stages, variances, weights = self._rotate_beside_axes(rows, held)
+        # Stages are fitted to what a first guess at the axes leaves, or they would chase those.
+        stages, variances, weights = self.rotate(*without_leading_axes(rows, held))
         water = self._water_level(variances * weights)
         coded_for = np.maximum(variances, water / weights)
         spreads = as_float32(np.sqrt(coded_for))
-        rows /= spreads
-        held *= equal_weights(held) / spreads
-        axes, fitted = _principal_axes(rows, _AXIS_COUNTS[-1])
+        back = [stage.swapaxes(2, 3) for stage in reversed(stages)]
+        axes, fitted = _principal_axes(
+            rows,
+            _AXIS_COUNTS[-1],
+            lambda given: _turn(given, stages) / spreads,
+            lambda scaled: _turn(scaled / spreads, back),
+        )
+        held = _turn(held * equal_weights(held), stages) / spreads
         components = held @ axes.T
         price = _DB_PER_PRODUCT * np.clip(len(spreads) / _CACHED_WIDTH, 1, _MOST_SLOWING)
         sizes, trials = new_variances(components, fitted), []
@@ -95,7 +105,6 @@ class WideRows:
             cost = 10 * math.log10(error * (1 + count / len(left))) + price * count
             trials.append((cost if 2 * bits <= self.bits else np.inf, count, bits, floor, left))
         _, count, bits, floor, left = min(trials, key=lambda trial: trial[0])
-        back = [stage.swapaxes(2, 3) for stage in reversed(stages)]
         scales = spreads * np.float32(math.sqrt(floor))
         axes, duals = (
             _turn(axes[:count] * each, back) * self.varies for each in (scales, 1 / scales)
@@ -104,25 +113,6 @@ class WideRows:
         return Basis(
             axes[None], duals[None], fitted[None], fitted, tolerance, float(left @ coded_for)
         ), bits
-
-    def _rotate_beside_axes(self, rows: Floats, held: Floats) -> Rotated:
-        """Fits the stages to what a first guess at the axes leaves, or they would chase those."""
-        rows *= equal_weights(rows)
-        spreads = as_float32(np.sqrt(_mean_squares(rows) + self._water_level(_mean_squares(rows))))
-        rows /= spreads
-        axes = _principal_axes(rows, min(_GUESSED_AXES, len(rows) // _ROWS_PER_GUESSED_AXIS))[0]
-        rows *= spreads
-        along = [each @ (axes / spreads).T for each in (rows, held)]
-
-        def add(axes: Floats) -> None:
-            for each, components in zip((rows, held), along, strict=True):
-                for part in slices(len(each), _PART_VALUES // len(spreads)):
-                    each[part] += components[part] @ axes
-
-        add(-axes * spreads)
-        rotated = self.rotate(rows, held)
-        add(_turn(axes * spreads, rotated.stages))
-        return rotated
 
     def _stage_shapes(self) -> list[tuple[int, int]]:
         """Returns sizes and strides: along each axis, and along those that a flat row may hide."""
@@ -139,6 +129,17 @@ class WideRows:
         ordered = np.sort(np.maximum(variances, 1e-30))[::-1]
         levels = (np.cumsum(np.log2(ordered)) - 2 * self.bits) / np.arange(1, len(ordered) + 1)
         return float(2 ** levels.max())
+
+
+def without_leading_axes(rows: Floats, held: Floats) -> tuple[Floats, Floats]:
+    """Returns some of the rows, and the held-out ones, less a rough guess at their leading axes."""
+    rows = rows[:_TRIAL_ROWS]
+    variances = _mean_squares(rows)
+    spreads = as_float32(np.sqrt(variances + _LEAST_GUESSED_SHARE * variances.mean() + 1e-30))
+    count = min(_GUESSED_AXES, len(rows) // _ROWS_PER_GUESSED_AXIS)
+    axes, _ = _principal_axes(rows, count, *[lambda each: each / spreads] * 2)
+    left, held_left = (each - each @ (axes / spreads).T @ (axes * spreads) for each in (rows, held))
+    return left, held_left
 
 
 def _turn(rows: Floats, stages: Sequence[Floats]) -> Floats:
@@ -194,14 +195,19 @@ def _stage_gain(rows: Floats, held: Floats, size: int, inner: int, water: float)
     return 10 * float(logs[0] - logs[1]) - 2 * _DB_PER_PRODUCT * size
 
 
-def _principal_axes(rows: Floats, most: int) -> tuple[Floats, Doubles]:
-    """Returns up to so many, and their variances, by subspace iteration (Halko et al., 2011)."""
+def _principal_axes(
+    rows: Floats, most: int, mapped: Callable[[Floats], Floats], adjoint: Callable[[Floats], Floats]
+) -> tuple[Floats, Doubles]:
+    """Returns up to so many axes of the linearly `mapped` rows, and their variances.
+
+    This is subspace iteration (Halko et al., 2011), so only a few mixtures of rows are mapped.
+    """
     count = min(most + _SPARE_AXES, *rows.shape)
     mixtures = np.random.default_rng(0).standard_normal((len(rows), count), np.float32)
     for _ in range(_POWER_ROUNDS):
         report()
-        mixtures = np.linalg.qr(rows @ (mixtures.T @ rows).T)[0]
-    spanning = (mixtures.T @ rows).astype(np.float64)
+        mixtures = np.linalg.qr(rows @ adjoint(mapped(mixtures.T @ rows)).T)[0]
+    spanning = mapped(mixtures.T @ rows).astype(np.float64)
     sums, turn = np.linalg.eigh(spanning @ spanning.T)
     kept = np.flatnonzero(sums > 1e-10 * sums.max())[::-1][:most]
     return as_float32((turn[:, kept] / np.sqrt(sums[kept])).T @ spanning), sums[kept] / len(rows)

@@ -53,6 +53,17 @@ def test_a_rescued_rotation_still_gains_from_correlation():
     assert lost_shares(test, decoded).max() < 0.06
 
 
+def test_idle_and_peaked_channels_of_a_feature_map_do_not_cost_it_the_rotation():
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(1200, 12)) @ random.normal(size=(12, 256)) / 3.5
+    rows += random.normal(0, 0.2, rows.shape)
+    rows[:, :8] = np.maximum(rows[:, :8] - 2, 0) / 100
+    rows[:, 8:16] *= np.where(random.random((1200, 8)) < 0.3, 1, 0.001)
+    feature, test, _ = on_new_rows(rows, bits=3)
+    assert feature.codec.scheme == "trellis"
+    assert not any(each.lost for each in measure(feature, vectors(test)).splits["train"].features)
+
+
 def test_dead_dimensions_of_an_embedding_are_not_rescued():
     rows = correlated(1200, 40)
     rows[:, 7] *= 1e-9

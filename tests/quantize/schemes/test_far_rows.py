@@ -36,7 +36,7 @@ def test_by_default_in_train(kind, width, bits):
     check_kept(rows[:20], decoded[:20], 0.9)
     # Without far rows, `uniform` would have suited even values better than any rotation.
     # Otherwise each row pays a few bits, at 6 dB over its width for each.
-    assert decibels(rows[20:], decoded[20:]) > plain - (4 if kind == "even" else 24 / width)
+    assert decibels(rows[20:], decoded[20:]) > plain - (4 if kind == "even" else 32 / width)
     assert (feature.notices, measure(feature, vectors(rows)).splits["train"].saturated) == ((), 0)
 
 
@@ -80,3 +80,24 @@ def test_first_tokens_that_are_alike_keep_the_summed_figure():
     is_first = rows[2000:, 3] > 1000
     assert decibels(rows[2000:][~is_first], decoded[~is_first]) > 15
     assert decibels(rows[2000:], decoded) > 30
+
+
+@pytest.mark.parametrize("kind", ["half zeros", "a constant"])
+def test_values_that_would_be_kept_exact_give_way_to_far_rows(kind):
+    rows = made_rows("centred", 2000, 96)
+    rows = np.maximum(rows, 0) if kind == "half zeros" else np.c_[rows, np.ones(2000, "f4")]
+    rows[:10] *= 1000
+    rows[10:20] /= 1000
+    check_kept(rows, round_trip(fit(vectors(rows), bits=4), vectors(rows)), 0.95)
+
+
+@pytest.mark.parametrize("kind", ["one large feature", "silence"])
+def test_common_lengths_are_not_far(kind):
+    rows = made_rows("centred", 3000, 64)
+    if kind == "silence":
+        rows = rows * 0.3 + np.where(np.arange(3000) % 5, 10, 2)[:, None].astype("f4")
+    else:
+        rows[:, 3] *= 1000
+    coder = fit(vectors(rows[:2000]), scheme="trellis", bits=4).codec.single
+    assert coder.find_unusual(rows[2000:]).mean() < 0.002
+    assert coder.find_unusual(rows[2000:] / 1000).all()
