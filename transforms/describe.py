@@ -12,7 +12,7 @@ from packmix.quantize.quality.concerns import quality_notices
 from packmix.quantize.quality.gates import LimitsError, check_quality
 from packmix.schemas.arrow_types import nested_fields
 from packmix.schemas.errors import JobError, PackmixError, QualityError
-from packmix.schemas.job.spec import Job, QualityLimits
+from packmix.schemas.job.spec import Job, QualityLimits, WriterJob
 from packmix.schemas.notices import HARM, check_harm, harm_by_kind
 from packmix.schemas.reserved import RESERVED_PREFIX
 from packmix.schemas.stored.manifest import Manifest
@@ -114,7 +114,8 @@ def check_packed(
 ) -> tuple[QualityReport, tuple[Notice, ...]]:
     """Holds what was packed against the job's limits and `accept`. Returns the build's notices."""
     report = QualityReport.from_bytes(read_file(output, manifest.files["quality"]))
-    check_quality(report, quality_limits(plan.job, plan.columns.groups, report.features))
+    limits = quality_limits(plan.job, plan.columns.groups, report.features)
+    check_quality(report, limits, has_input=not isinstance(plan.job, WriterJob))
     # Of what an earlier build's fit found, only the harm still matters.
     is_reused = plan.task_reader is None or any(each.reused for each in report.features.values())
     of_fit = [notice for notice in manifest.notices if notice.kind in HARM or not is_reused]
@@ -138,6 +139,7 @@ def _check_new_rows(
         check_quality(
             report,
             {n: QualityLimits(max_drift=x.max_drift, min_db=x.min_db) for n, x in limits.items()},
+            has_input=not isinstance(plan.job, WriterJob),
         )
     except LimitsError as error:
         raise QualityError(f"in its new rows, {error}") from None

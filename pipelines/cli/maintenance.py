@@ -16,6 +16,7 @@ from packmix.storage.builds.contents import Partition
 from packmix.storage.builds.pins import pin, pinned_builds, unpin
 from packmix.storage.builds.prune import prune
 from packmix.storage.builds.verify import verify
+from packmix.storage.builds.writers import WRITERS_ROLE
 from packmix.storage.filesystems.location import Location
 
 from .options import build_option, json_option
@@ -34,6 +35,10 @@ _REMEDIES = {
     "in use": "a reader has it open; prune again once that has ended",
     "running": "still running; prune again once it has ended",
 }
+_WRITTEN_REMEDY = (
+    "the current build; write each name that holds them again with overwrite=True, without those "
+    "rows or with none, and prune again"
+)
 _UNKNOWN_BECAUSE = {
     "running": "it is still running; prune again once it has ended",
     "unreadable": "this version cannot read its metadata",
@@ -126,13 +131,19 @@ def prune_command(
     files = sum(decision.files for decision in result.removed)
     size = sum(decision.bytes for decision in result.removed)
     click.echo(f"{verb} {_amount(files, size)} in all." if files else "Nothing to remove.")
-    left = [f"{each.name}: {_REMEDIES[each.reason]}" for each in result.holding]
+    left = [f"{each.name}: {_remedy(output, each.name, each.reason)}" for each in result.holding]
     for each in result.unknown:
         why = _UNKNOWN_BECAUSE.get(each.reason, _NO_RECORD)
         left.append(f"{each.name} may hold rows of {named}: {why}")
     if left:
         remain = "remain in builds that must stay" if result.holding else "may remain"
         raise PackmixError(NEXT_LINE.join([f"rows of {named} {remain}:", *left]))
+
+
+def _remedy(output: str, build: str, reason: str) -> str:
+    if reason == "current" and WRITERS_ROLE in read_metadata(Location(output), build).files:
+        return _WRITTEN_REMEDY
+    return _REMEDIES[reason]
 
 
 def parse_partition(text: str) -> Partition:

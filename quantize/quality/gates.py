@@ -38,8 +38,13 @@ class LimitsError(QualityError):
         return NEXT_LINE.join(map(printable, lines))
 
 
-def check_quality(report: QualityReport, limits_by_feature: Mapping[str, QualityLimits]) -> None:
-    """Raises QualityError, naming each group and split that is beyond a limit."""
+def check_quality(
+    report: QualityReport, limits_by_feature: Mapping[str, QualityLimits], has_input: bool = True
+) -> None:
+    """Raises QualityError, naming each group and split that is beyond a limit.
+
+    Written rows have no input, which tuning and refitting would read again.
+    """
     failures, advice, is_reused = [], {}, False
     for name, feature in report.features.items():
         limits, lacking = limits_by_feature.get(name, QualityLimits()), 0.0
@@ -48,18 +53,19 @@ def check_quality(report: QualityReport, limits_by_feature: Mapping[str, Quality
                 failures.append(f"{name!r}, split {split!r}: {failure}")
                 lacking, is_reused = max(lacking, bits), is_reused or feature.reused
         if lacking:
-            advice[name] = _estimate(feature, lacking)
+            then = "; `packmix tune` measures it" if has_input else ", if the rows are written anew"
+            advice[name] = _estimate(feature, lacking) + then
     if len(failures) > _MOST_LINES:
         failures[_MOST_LINES:] = [f"and {len(failures) - _MOST_LINES:,} more"]
     if failures:
-        raise LimitsError(NEXT_LINE.join(failures), advice, is_reused)
+        raise LimitsError(NEXT_LINE.join(failures), advice, is_reused and has_input)
 
 
 def _estimate(feature: FeatureQuality, lacking: float) -> str:
     bits = math.ceil(min(feature.bits + lacking, 9))
     outlook = f"about {bits} bits would pass" if bits <= 8 else "even 8 bits may not pass"
     refit = " with new codecs" * feature.reused
-    return f"at 6 dB a bit, {outlook}{refit}; `packmix tune` measures it"
+    return f"at 6 dB a bit, {outlook}{refit}"
 
 
 def _failures(loss: SplitQuality, limits: QualityLimits) -> Iterator[tuple[str, float]]:

@@ -11,7 +11,7 @@ class RankState(Record):
     name: str
     rank: int
     world_size: int
-    # Rises each time that the name is overwritten.
+    # Rises each time that the name is opened anew with `overwrite`, so it is 0 only without.
     generation: int
     # The keys of the job that decide what is stored.
     settings: dict[str, Any]
@@ -22,6 +22,9 @@ class RankState(Record):
     segments: tuple[str, ...] = ()
     # The rows that the segments were made of, before `explode` and the filters.
     rows: int = 0
+    # The batches that `write` refused before the last of those rows, and the rows in them.
+    refused_batches: int = 0
+    refused_rows: int = 0
     is_closed: bool = False
 
     @property

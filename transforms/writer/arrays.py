@@ -53,14 +53,18 @@ def to_batch(
         except PackmixError:
             raise
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise InputError(
-                f"column {name!r} cannot be stored, in the batch from {origin(0)} ({error}); give "
-                "numbers, text, or arrays or lists of one kind of them"
-            ) from None
+            raise _unstorable(name, f"the batch from {origin(0)}", error) from None
         mark = BFLOAT16 if column.is_bfloat16 else marks.get(name)
         fields.append(pa.field(name, column.values.type, metadata=mark))
         arrays.append(column.values)
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def count_rows(rows: Any) -> int:
+    """Counts a batch that may be malformed, by its first column that has a length."""
+    if isinstance(rows, Mapping):
+        return next((len(each) for each in rows.values() if not _is_single(each)), 1)
+    return len(rows) if isinstance(rows, list | tuple | pa.RecordBatch | pa.Table) else 0
 
 
 def copied_row(row: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
@@ -68,11 +72,21 @@ def copied_row(row: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
     copy, size = {}, 0
     for name, value in row.items():
         if _holds_arrays(value):
-            host = _on_host(value)
+            try:
+                host = _on_host(value)
+            except (TypeError, ValueError) as error:
+                raise _unstorable(name, "a row", error) from None
             value = _Column(np.array(host.values), host.is_bfloat16)
         copy[name] = list(value) if type(value) is list else value
         size += _size(value)
     return copy, size
+
+
+def _unstorable(name: str, where: str, error: Exception) -> InputError:
+    return InputError(
+        f"column {name!r} cannot be stored, in {where} ({error}); give numbers, text, or arrays or "
+        "lists of one kind of them"
+    )
 
 
 def _size(value: Any) -> int:
@@ -168,7 +182,7 @@ def _from_list(name: str, rows: Sequence[Any], origin: Callable[[int], str]) -> 
                 f"{list(first.shape)}; only the first axis of a row may vary"
             )
     arrays = [np.atleast_1d(host.values) for host in hosts.values()]
-    values = _nested(np.concatenate([each for each in arrays if len(each)] or arrays))
+    values = _nested(np.concatenate(_of_one_type([each for each in arrays if len(each)] or arrays)))
     if first.ndim:
         values = _lists(np.array([len(each) for each in arrays]), values)
     if len(hosts) < len(rows):
@@ -215,7 +229,8 @@ def _on_host(value: Any) -> _Column:
         return value
     if isinstance(value, list | tuple) and _holds_arrays(value):
         parts = [_on_host(part) for part in value]
-        return _Column(np.stack([p.values for p in parts]), all(p.is_bfloat16 for p in parts))
+        stacked = np.stack(_of_one_type([part.values for part in parts]))
+        return _Column(stacked, all(part.is_bfloat16 for part in parts))
     if np.ma.isMaskedArray(value):
         raise TypeError("a masked array's own mask is not read, so fill it or pass `mask`")
     dtype = str(getattr(value, "dtype", ""))
@@ -225,8 +240,26 @@ def _on_host(value: Any) -> _Column:
         value = value.detach().cpu()
         value = (value.float() if is_small else value).numpy(force=True)
     values = np.asarray(value)
+    if isinstance(value, list | tuple) and values.dtype.kind in "fSU":
+        _check_unchanged(np.array(value, object), values)
     values = values.astype(np.float32 if is_small else values.dtype.newbyteorder("="), copy=False)
     return _Column(values, "bfloat16" in dtype)
+
+
+def _of_one_type(arrays: list[Array]) -> list[Array]:
+    """NumPy would join them even if that rounded an integer, or made text of a number."""
+    common = np.result_type(*{each.dtype for each in arrays})
+    for each in (each for each in arrays if each.dtype.kind != common.kind):
+        _check_unchanged(each.astype(object), each.astype(common))
+    return arrays
+
+
+def _check_unchanged(given: Array, converted: Array) -> None:
+    for old, new in zip(given.ravel(), converted.ravel().tolist(), strict=True):
+        # Python's own numbers compare exactly, and NumPy's do not.
+        old = old.item() if isinstance(old, np.generic) else old
+        if old != new and old == old:
+            raise ValueError(f"beside its other values, {old!r} would become {new!r}")
 
 
 def _own(host: _Column) -> Array:

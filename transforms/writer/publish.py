@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from packmix.mixing.hashing import digest_of
 from packmix.planning.pool.written import no_rows
 from packmix.planning.recorded import recorded_job
-from packmix.schemas.errors import NEXT_LINE, InputError, JobError, QualityError, some
+from packmix.schemas.errors import NEXT_LINE, DatasetError, InputError, JobError, QualityError, some
 from packmix.schemas.notices import check_harm, log_notices
 from packmix.schemas.stored.metadata import Metadata, can_decode, codec_fingerprints
 from packmix.schemas.stored.record import FileInfo
@@ -104,6 +104,11 @@ def _publish(
     if before and names:
         check_settings(first.settings, before.settings, f"the rows that {output} holds", "")
     own, held = [name for state in ranks for name in state.segments], held_segments(output)
+    if before and not (own or names):
+        raise InputError(
+            f"no rows were written to {first.name!r}, the only name in {output}, and a pool cannot "
+            "be empty, so its earlier rows stay published; to remove them, delete that folder"
+        )
     if not (own or names):
         raise no_rows(job)
     pack_held(pool, [held[name] for name in own if name in held])
@@ -121,7 +126,7 @@ def _publish(
     pool.catch_up()
     layout, codecs = pool.layout, pool.pool_layout.codecs
     if not all(can_decode(codec_fingerprints(codecs), each.codecs) for each in records.values()):
-        raise JobError(
+        raise DatasetError(
             f"the segments of {output} were packed with different codecs, as when a name is "
             f"overwritten while others are written; write {first.name!r} with overwrite=True"
         )

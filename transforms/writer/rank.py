@@ -26,6 +26,7 @@ from packmix.storage.filesystems.location import Location
 from .held import held_segments
 
 DEFAULT_NAME = "default"
+_OF_EACH_OPENING = ("world_size", "settings", "scope", "token", "is_closed")
 
 
 def load_writer_job(job: JobSource) -> Job:
@@ -60,25 +61,33 @@ def open_rank(
         raise JobError("`resume` keeps a name's rows and `overwrite` replaces them; pass one")
     output, settings = Location(job.output), settings_of(job)
     pool, states = published_pool(output), rank_states(output)
-    others = [state for state in states if state.name != name and (state.rows or state.is_blank)]
+    others = [s for s in _in_force(states) if s.name != name and (s.rows or s.is_blank)]
     published: list[WrittenPool | RankState] = (
         [pool] if pool and set(pool.segments) - {name} else []
     )
-    for each in published + [state for state in others if state.rows]:
+    holders = published + [state for state in others if state.rows]
+    for each in holders:
         check_settings(settings, each.settings, f"the rows that {output} holds", "")
     peers = newest([state for state in states if state.name == name])
     own = next((state for state in peers if state.rank == rank), None)
     generation = peers[0].generation if peers else 0
+    # New names that open at once must agree on a scope without seeing each other.
+    is_new = not (peers or (pool and name in pool.segments))
     if overwrite:
-        # The first rank to come begins the next generation, and the others join it.
-        if own or any((each.settings, each.world_size) != (settings, world_size) for each in peers):
+        # The first rank to come begins the next generation, and the others join it. No overwrite
+        # began generation 0, so its rows are an earlier attempt's.
+        differs = any((each.settings, each.world_size) != (settings, world_size) for each in peers)
+        if own or differs or not generation:
             generation, peers = generation + 1, []
-        elif pool and name in pool.segments and not peers:
-            generation += 1
         own = None
     else:
         _check_may_go_on(output, name, world_size, settings, peers, own, pool, resume)
-    known: list[WrittenPool | RankState] = [*peers, *published, *others]
+    known: list[WrittenPool | RankState] = [
+        *(p for p in peers if p.rows),
+        *holders,
+        *peers,
+        *others,
+    ]
     alike = [each for each in known if each.settings == settings]
     state = RankState(
         name=name,
@@ -86,17 +95,18 @@ def open_rank(
         world_size=world_size,
         generation=generation,
         settings=settings,
-        scope=alike[0].scope if alike else digest_of(settings, generation and [name, generation]),
+        scope=alike[0].scope if alike else digest_of(settings, 0 if is_new else [name, generation]),
         token=secrets.token_hex(8),
-        segments=own.segments if own else (),
-        rows=own.rows if own else 0,
     )
+    if own:
+        state = own.model_copy(update=state.model_dump(include={*_OF_EACH_OPENING}))
+    _check_scope(output, state, states)
     write_state(output, state)
     return state
 
 
 def update_rank(output: Location, state: RankState, **changes: Any) -> RankState:
-    """Commits the changes, unless another writer has opened this rank since."""
+    """Commits the changes, unless another writer has since made these rows unpublishable."""
     check_owner(output, state)
     write_state(output, changed := state.model_copy(update=changes))
     return changed
@@ -109,7 +119,37 @@ def check_owner(output: Location, state: RankState) -> RankState:
             f"another writer has opened rank {state.rank} of {state.name!r} in {output}, so this "
             "one's rows would be lost; give each process its own `rank` or `name`"
         )
+    _check_scope(output, state, rank_states(output))
     return stored
+
+
+def _check_scope(output: Location, own: RankState, states: Sequence[RankState]) -> None:
+    """Overwriting a pool's only name begins new codecs, and rows of two scopes cannot be joined."""
+    for other in _in_force([s for s in states if (s.name, s.rank) != (own.name, own.rank)] + [own]):
+        if other.scope == own.scope:
+            continue
+        if other.name == own.name and (other.rows or other.generation > own.generation):
+            raise JobError(
+                f"rank {other.rank} has begun {own.name!r} in {output} anew, with other codecs "
+                f"than rank {own.rank} has; start all of its ranks again with overwrite=True"
+            )
+        if other.rows and (pool := published_pool(output)) and pool.scope == own.scope:
+            raise JobError(
+                f"{other.name!r} in {output} is being overwritten with new codecs, so {own.name!r} "
+                f"cannot be added yet; finish {other.name!r} first, with resume=True if it stopped"
+            )
+        if other.rows:
+            raise JobError(
+                f"{other.name!r} has rows in {output} with other codecs than {own.name!r} began "
+                f"with; write {own.name!r} again with overwrite=True, which will then share them"
+            )
+
+
+def _in_force(states: Sequence[RankState]) -> list[RankState]:
+    by_name: dict[str, list[RankState]] = {}
+    for state in states:
+        by_name.setdefault(state.name, []).append(state)
+    return [state for each in by_name.values() for state in newest(each)]
 
 
 def newest(states: Sequence[RankState]) -> list[RankState]:
@@ -151,13 +191,14 @@ def _check_may_go_on(
     resume: bool | None,
 ) -> None:
     anew, rows = ", or pass overwrite=True to replace them", f"the rows of {name!r} in {output}"
-    if not resume and own and not own.is_blank:
+    is_published = pool is not None and name in pool.segments
+    if not resume and (is_published or (own and not own.is_blank)):
         go_on = "" if resume is None else "resume=True to go on with it, "
         raise JobError(
             f"{name!r} has been written to {output} before; pass {go_on}"
             "overwrite=True to replace its rows, or another `name` to add to the pool"
         )
-    if pool and name in pool.segments and not peers:
+    if is_published and not peers:
         raise JobError(
             f"{rows} cannot be resumed, since its `_packmix` folder is gone; pass another `name` "
             f"to add to the pool{anew}"

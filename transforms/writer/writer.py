@@ -16,6 +16,7 @@ from packmix.schemas.job.file import JobSource
 from packmix.schemas.stored.metadata import Metadata
 from packmix.storage.builds.writers import rank_states
 
+from .arrays import count_rows
 from .packer import StreamPacker
 from .publish import publish_if_last
 from .rank import DEFAULT_NAME, load_writer_job, open_rank, update_rank
@@ -71,6 +72,9 @@ class Writer:
             min(usable_cores(), _MOST_THREADS),
         )
         self._rows_taken = self._state.rows
+        # Of each refused batch that no committed row follows yet: the rows before it, and in it.
+        self._refused: deque[tuple[int, int]] = deque()
+        self._knows_its_place = not self._state.refused_batches
         self._thread = ThreadPoolExecutor(1, "packmix-writer")
         self._queue: deque[tuple[Future[None], int]] = deque()
         self._queued_bytes = 0
@@ -95,11 +99,25 @@ class Writer:
 
     @property
     def rows_written(self) -> int:
-        """This rank's committed rows, before `explode` and the filters. A kill loses none."""
-        return self._state.rows
+        """This rank's committed rows, before `explode` and the filters. A kill loses none.
+
+        Raises:
+            JobError: If an earlier run went on after a refused batch, so that this may not be
+                where to resume.
+        """
+        state = self._state
+        if not self._knows_its_place:
+            raise JobError(
+                f"`rows_written` cannot tell where rank {self.rank} of {state.name!r} should go "
+                f"on: it stored {state.rows:,} rows, and went on after {state.refused_rows:,} were "
+                f"refused. If you left all of those out, go on from row "
+                f"{state.rows + state.refused_rows:,}; if you wrote them all again, from row "
+                f"{state.rows:,}. Use that number in place of `rows_written`"
+            )
+        return state.rows
 
     def write(self, rows: Any, mask: Any = None) -> None:
-        """Copies a batch, checks it and queues it. A batch that it refuses changes nothing.
+        """Copies a batch, checks it and queues it. Of a batch that it refuses, it stores nothing.
 
         Args:
             rows: A mapping of columns, an Arrow batch or table, or a list of dicts. A column is
@@ -108,7 +126,12 @@ class Writer:
                 mapping from columns to such masks.
         """
         self._wait(QUEUE_BYTES)
-        if taken := self._pool.take_in(rows, mask, partial(self._name_row, self._rows_taken)):
+        try:
+            taken = self._pool.take_in(rows, mask, partial(self._name_row, self._rows_taken))
+        except Exception:
+            self._refused.append((self._rows_taken, count_rows(rows)))
+            raise
+        if taken:
             self._submit(partial(self._packer.add, taken), taken.bytes)
             self._rows_taken += taken.given.num_rows
 
@@ -140,9 +163,16 @@ class Writer:
         return named_key(self._pool.job.seed, self._state.name, self.rank, self._state.rows)
 
     def _committed(self, segment: str, rows: int) -> None:
-        state = self._state
+        state, refused = self._state, []
+        while self._refused and self._refused[0][0] < state.rows + rows:
+            refused.append(self._refused.popleft()[1])
         self._state = update_rank(
-            self._pool.output, state, segments=(*state.segments, segment), rows=state.rows + rows
+            self._pool.output,
+            state,
+            segments=(*state.segments, segment),
+            rows=state.rows + rows,
+            refused_batches=state.refused_batches + len(refused),
+            refused_rows=state.refused_rows + sum(refused),
         )
 
     def _submit(self, work: Callable[[], None], size: int) -> None:

@@ -275,8 +275,9 @@ def test_overwriting_the_only_name_may_change_its_shape(job):
 
 def test_limits_and_keys_are_checked_before_publishing_and_the_rows_outlive_a_failure(job):
     job["key"] = "tokens"
-    with pytest.raises(QualityError, match=r"(?s)under min_db 90.*resume=True"):
+    with pytest.raises(QualityError, match=r"(?s)under min_db 90.*anew.*resume=True") as caught:
         write_all(job | {"quality": {"min_db": 90}}, range(300))
+    assert not any(advice in str(caught.value) for advice in ("tune", "refit"))
     assert not is_published(job)
     Writer(job, resume=True).close()
     with pytest.raises(InputError, match=r"`key` column 'tokens' holds 299\d\d in 2 rows"):
@@ -288,6 +289,10 @@ def test_no_rows_publish_nothing(job):
     with pytest.raises(InputError, match="no rows were written"):
         write_all(job, [])
     assert not is_published(job)
+    write_all(job, range(5), overwrite=True)
+    with pytest.raises(InputError, match=r"only name.*delete that folder"):
+        write_all(job, [], overwrite=True)
+    assert_holds(job["output"], range(5))
 
 
 def test_the_same_writes_give_the_same_bytes_and_figures_on_any_number_of_cores(
@@ -300,3 +305,75 @@ def test_the_same_writes_give_the_same_bytes_and_figures_on_any_number_of_cores(
         quality = write_all(job, range(2000)).metadata.quality
         found.append((shard_digests(job["output"]), quality))
     assert found[0] == found[1] != found[2]
+
+
+def test_an_overwrite_that_failed_lets_no_plain_writer_replace_the_rows(job):
+    write_all(job, range(20))
+    interrupt(job, [], overwrite=True)
+    with pytest.raises(JobError, match="has been written"):
+        Writer(job)
+    write_all(job, range(20, 30), "other")
+    assert_holds(job["output"], range(30))
+    write_all(job, range(40, 50), resume=True)
+    assert_holds(job["output"], [*range(20, 30), *range(40, 50)])
+
+
+def test_an_overwriting_rank_never_joins_an_attempt_that_died_before_it_opened(job):
+    write_all(job, range(300), rank=0, world_size=2)
+    assert not write_all(job, range(300, 600), rank=1, world_size=2, overwrite=True).metadata
+    write_all(job, range(600, 900), rank=0, world_size=2, overwrite=True)
+    assert_holds(job["output"], range(300, 900))
+
+
+def test_a_rank_that_joined_a_dead_overwrite_stops_at_its_first_commit(job):
+    ranks = {"world_size": 2, "overwrite": True}
+    interrupt(job, range(10), rank=0, **ranks)
+    early, late = Writer(job, rank=1, **ranks), Writer(job, rank=0, **ranks)
+    write_texts(early, range(10, 20))
+    with pytest.raises(JobError, match=r"rank 0 has begun.*overwrite=True"):
+        early.commit()
+    write_all(job, range(10, 20), rank=1, **ranks)
+    late.close()
+    assert_holds(job["output"], range(10, 20))
+
+
+@pytest.mark.parametrize("commits_first", [True, False])
+def test_of_an_overwrite_of_the_only_name_and_a_new_name_the_later_is_refused(job, commits_first):
+    write_all(job, range(10), "a")
+    writer = Writer(job, "a", overwrite=True)
+    write_texts(writer, range(10, 20))
+    if commits_first:
+        writer.commit()
+        with pytest.raises(JobError, match="finish 'a' first"):
+            Writer(job, "b")
+        writer.close()
+    write_all(job, range(20, 30), "b")
+    if not commits_first:
+        with pytest.raises(JobError, match="write 'a' again with overwrite=True"):
+            writer.commit()
+        write_all(job, range(10, 20), "a", overwrite=True)
+    assert_holds(job["output"], range(10, 30), atol=0.5)
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_rows_written_is_never_given_as_the_place_to_resume_after_a_skipped_batch(job, goes_on):
+    writer, (rows, mask) = Writer(job), batch_of(range(10, 14))
+    write_texts(writer, range(10))
+    with pytest.raises(InputError, match="infinite"):
+        writer.write(rows | {"hidden": rows["hidden"] + float("inf")}, mask)
+    write_texts(writer, range(14, 30) if goes_on else [])
+    writer.commit()
+    Writer(job, resume=True)
+    with Writer(job, resume=True) as writer:
+        if goes_on:
+            with pytest.raises(JobError, match=r"out, go on from row 30;.*again, from row 26"):
+                _ = writer.rows_written
+        write_texts(writer, range(30 if goes_on else writer.rows_written, 40))
+    assert_holds(job["output"], set(range(40)) - set(range(10, 14) if goes_on else ()))
+
+
+def test_prune_tells_how_to_remove_written_rows(job):
+    with Writer(job | {"mix": {"by": ["corpus"]}}) as writer:
+        write_texts(writer, range(10), corpus="a")
+    done = run_cli("prune", job["output"], "--containing", "corpus=a")
+    assert "overwrite=True" in done.stderr

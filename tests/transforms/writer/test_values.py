@@ -180,3 +180,22 @@ def test_a_carried_column_is_never_rounded(tmp_path):
     np.testing.assert_equal(
         stored(tmp_path, by="score")["score"].to_numpy(), [-np.inf, 0.25, 0.5, np.nan]
     )
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [np.uint64(2**60 + 1), np.int64(5)],
+        [np.int64(1), "x"],
+        [np.array([2**60 + 1]), np.array([1.5])],
+        [[np.int64(2**60 + 1), np.float32(1.5)]],
+        [np.array([1.5]), [0.5, 2**60 + 1]],
+        [np.array(["a"]), ["b", 1]],
+    ],
+)
+def test_a_list_of_several_types_is_stored_only_if_no_value_changes(tmp_path, values):
+    with packmix.Writer({"output": tmp_path}) as writer:
+        with pytest.raises(InputError, match=r"'a' cannot be stored.*would become"):
+            writer.write({"a": values})
+        writer.write({"a": [np.int64(2**40 + 1), np.float32(1.5), 7]})
+    assert stored(tmp_path, by="a")["a"].to_pylist() == [1.5, 7, 2**40 + 1]
