@@ -64,12 +64,14 @@ class FittedGroup:
         exact = np.any([each.exact for each in usual], axis=0)
         scales = np.where(exact, scales / 1e4, scales)
         # Features that count one by one are quick to code, so every member is tried for those.
-        pairs = () if is_scalars or exact.any() else zip(usual, parts, strict=True)
+        # A coarser member must not keep a row from an earlier one that may serve it far better.
+        dbs = np.maximum.accumulate([each.by_row[0] for each in usual])
+        each_one = () if is_scalars or exact.any() else zip(usual, parts, dbs, strict=True)
         codec = CompositeCodec(
             **{key: getattr(first, key) for key in ("bits", "width", "shape", "framed", "imputed")},
             members=tuple(part.codec for part in parts),
             scales=scales,
-            allowances=tuple(partial(each.allowance, part.drift_baseline) for each, part in pairs),
+            allowances=tuple(partial(u.allowance, p.drift_baseline, db) for u, p, db in each_one),
         )
         notices = tuple(dict.fromkeys(self.notices + added.notices))
         return replace(self, codec=codec, notices=notices, parts=parts)
@@ -159,7 +161,7 @@ class FittedGroup:
             and is_array(baseline.variances, np.float64, codec.width)
             and is_array(baseline.counts, np.int64, codec.width)
             and baseline.is_consistent(codec.width)
-            and is_array(self.usual_accuracy.by_row, np.float64, 2)
+            and is_array(self.usual_accuracy.by_row, np.float64, 3)
             and is_array(self.usual_accuracy.by_feature, np.float64, codec.width)
             and is_array(self.usual_accuracy.unseen, np.float64, codec.width)
         )

@@ -16,12 +16,14 @@ from ..quality.misfit import (
     FEWEST_ROWS,
     Errors,
     count_inexact,
+    far_minority,
     gains_enough,
     inexact_features,
     judged_rows,
     no_longer_lossless,
 )
 from ..schemes.fit_statistics import FitStatistics
+from ..schemes.scheme import scheme_named
 from ..summaries.sketches import DistinctValues
 from .fit import fit_codec, fit_statistics, probe_rows
 from .selector import hold_out
@@ -45,6 +47,26 @@ def better_codec(current: FittedGroup, statistics: GroupStatistics) -> FittedGro
         return fitted
     if len(stats.sample) < FEWEST_ROWS:
         return None
+    # Each row takes the codec that suits it, so a new one need serve only those that have none.
+    if not stats.is_scalars and (is_far := far_minority(current, stats.sample)).any():
+        rows, more = stats.sample[is_far], stats.more_rows
+        if len(more):
+            rows = np.concatenate([rows, more[far_minority(current, more)]])
+        if len(rows) >= FEWEST_ROWS:
+            fitted = _if_better(current, group, statistics.of_some(stats, rows))
+    return fitted or _if_better(current, group, stats)
+
+
+def with_missing_code(group: FeatureGroup, current: FittedGroup) -> FeatureGroup:
+    """Returns the settings of a codec for the rows that the others refuse for a missing value."""
+    group = as_refitted(group, current)
+    scheme = group.scheme if scheme_named(group.scheme).has_missing_code else "auto"
+    return replace(group, scheme=scheme, missing="reserve")
+
+
+def _if_better(
+    current: FittedGroup, group: FeatureGroup, stats: FitStatistics
+) -> FittedGroup | None:
     train, held_out = hold_out(stats)
     trial, rows = (
         fit_codec(group, stats, _unaware_of_others(train)),

@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from packmix.kernels.arrays import Array, Counts, Floats, Keys, as_float32
+from packmix.kernels.arrays import Array, Counts, Floats, Keys, as_float32, find_missing
+from packmix.kernels.splitmix import scramble
 from packmix.kernels.statistics import finite_extremes
 from packmix.schemas.arrow_types import as_tensor
 from packmix.schemas.errors import InputError
@@ -261,6 +262,21 @@ class GroupStatistics:
         self._started().add(values, keys := values.keys(row_keys), sources, labels)
         if self.group.finds_bits:
             self.tails.add(values.matrix, np.full(len(keys), -1), keys)
+
+    def add_matrix(self, matrix: Floats) -> None:
+        """Adds rows or frames that come from a sample, and so have no labels or neighbours."""
+        self.rows += len(matrix)
+        values = Values(matrix, self.group.shape, find_missing(matrix), None)
+        self._started().add(values, scramble(np.arange(len(matrix))), None, None)
+
+    def of_some(self, whole: FitStatistics, rows: Floats) -> FitStatistics:
+        """Returns the statistics of some sampled rows, with the importance that the whole has."""
+        some = GroupStatistics(self.group)
+        some._value_type = self._value_type
+        some.add_matrix(rows)
+        own = some._started().finish(replace(self.group, importance=None), 0)
+        kept = {key: getattr(whole, key) for key in ("weights", "gradients", "has_missing")}
+        return replace(own, **kept)
 
     def add_other_splits(
         self, batch: pa.RecordBatch, splits: Counts, row_keys: Keys, origin: Origin

@@ -24,6 +24,10 @@ FEWEST_ROWS, _FEWEST_SAMPLED = 32, 8
 # Vectors do not fit if their error has risen and their decibels have fallen by this much. Rows
 # that have only shrunk, as those of one class do, must have lost far more.
 _WORSE_DB, _FAR_WORSE_DB = 2.0, 9.0
+# Some of the vectors do not fit if this many times the usual share of them have lost far more.
+_FAR_TIMES = 2
+# Counts as usual too, so that a few strays among many rows never get a codec.
+_STRAY_SHARE = 0.002
 # So that one lossless row, or one that is all error, does not decide a mean.
 _ROW_DBS = (-20.0, 90.0)
 # A feature does not fit if its error has doubled, and grown by this share of its spread.
@@ -60,7 +64,10 @@ class Errors(NamedTuple):
             return cls(np.stack([dbs, 10 * np.log10(np.maximum(squared, floor))]), shares, tags)
 
     def accuracy(self, unseen: Doubles) -> Accuracy:
-        return Accuracy(self.by_row.mean(axis=1), self.by_value.mean(axis=0), unseen)
+        means = self.by_row.mean(axis=1)
+        far = np.count_nonzero(_far(means[0] - self.by_row[0]))
+        bound = (far + math.sqrt(far) + 1) / len(self.tags) + _STRAY_SHARE
+        return Accuracy(np.append(means, bound), self.by_value.mean(axis=0), unseen)
 
 
 def judged_rows(width: int) -> int:
@@ -77,19 +84,44 @@ def misfit(feature: FittedGroup, rows: Floats, tolerated: Accuracy | None = None
     errors = Errors.of(feature.codec, rows)
     shares = np.bincount(errors.tags, minlength=len(feature.members)) / len(rows)
     usual = [member.usual_accuracy for member in feature.members]
-    by_row, by_feature = shares @ [u.by_row for u in usual], shares @ [u.by_feature for u in usual]
+    by_row, by_feature = shares @ _usual_by_row(feature), shares @ [u.by_feature for u in usual]
     if tolerated:
-        by_row = np.array(
-            [min(by_row[0], tolerated.by_row[0]), max(by_row[1], tolerated.by_row[1])]
+        by_row = np.append(
+            min(by_row[0], tolerated.by_row[0]), np.maximum(by_row, tolerated.by_row)[1:]
         )
         by_feature = np.maximum(by_feature, tolerated.by_feature)
     if feature.group.kind == "scalars":
         limits = 2 * by_feature + LEAST_ERROR + 2 / len(rows)
         times = (errors.by_value.mean(axis=0) / limits).max()
     else:
-        fall, rise = (errors.by_row.mean(axis=1) - by_row) * [-1, 1]
-        times = max(fall / _FAR_WORSE_DB, min(fall, rise) / _WORSE_DB)
+        fall, rise = (errors.by_row.mean(axis=1) - by_row[:2]) * [-1, 1]
+        far = _far(_falls(feature, errors)).sum() / max(_FAR_TIMES * by_row[2] * len(rows), 1)
+        # Segments are tried worst first, and a share says less about that than a fall does.
+        times = max(fall / _FAR_WORSE_DB, min(fall, rise) / _WORSE_DB, min(far, 2))
     return round(float(times), 2) if times > 1 else 0
+
+
+def far_minority(feature: FittedGroup, rows: Floats) -> Bools:
+    """Marks the vectors that lose far more than the rest, if the fit's own had far fewer such."""
+    falls, usual = [], 0.0
+    for part in np.array_split(rows, len(rows) // (4 * judged_rows(rows.shape[1])) or 1):
+        falls.append(_falls(feature, errors := Errors.of(feature.codec, part)))
+        usual += _usual_by_row(feature)[errors.tags, 2].sum()
+    is_far = _far(np.concatenate(falls))
+    return np.asarray(is_far & (is_far.sum() > _FAR_TIMES * usual))
+
+
+def _usual_by_row(feature: FittedGroup) -> Doubles:
+    return np.array([member.usual_accuracy.by_row for member in feature.members])
+
+
+def _falls(feature: FittedGroup, errors: Errors) -> Doubles:
+    return np.asarray(_usual_by_row(feature)[errors.tags, 0] - errors.by_row[0])
+
+
+def _far(falls: Doubles) -> Bools:
+    """A fall that nearly all the rows share sets none of them apart."""
+    return np.asarray(falls > _FAR_WORSE_DB + max(np.quantile(falls, 0.1), 0))
 
 
 def count_inexact(feature: FittedGroup, matrix: Array, judged: Bools | None = None) -> Counts:

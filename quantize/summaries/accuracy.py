@@ -17,7 +17,8 @@ _ROW_SLACK_DB = 3.0
 class Accuracy:
     """`quality/misfit.py` defines the figures."""
 
-    # The mean over rows of their decibels, and of their squared error in decibels.
+    # The mean over rows of their decibels, and of their squared error in decibels. Then a bound on
+    # the share of rows that fall far below that mean.
     by_row: Doubles
     # Each feature's mean error, as a share of its spread.
     by_feature: Doubles
@@ -34,12 +35,12 @@ class Accuracy:
         """For a codec file of version 1 or 2: a little less than a scalar code would keep."""
         db = max(6.02 * float(bits.mean()) - 8, 0)
         error_db = 10 * np.log10(max(float(np.nansum(fitted.variances)), 1e-300)) - db
-        return cls(np.array([db, error_db]), 2.0**-bits, np.full(len(bits), np.inf))
+        return cls(np.array([db, error_db, 0.01]), 2.0**-bits, np.full(len(bits), np.inf))
 
-    def allowance(self, fitted: DriftBaseline, rows: Floats) -> Doubles:
-        """Returns the squared error that each row may have, as one like the fitted rows."""
+    def allowance(self, fitted: DriftBaseline, db: float, rows: Floats) -> Doubles:
+        """Returns the squared error that each row may have, as one like the fitted rows at `db`."""
         with np.errstate(all="ignore"):
             signal = squared_lengths(rows - fitted.quantiles[:, len(SHARES) // 2])
-        db, error_db = self.by_row
+        error_db = self.by_row[1]
         usual = np.minimum(signal.astype(np.float64) * 10 ** (-db / 10), 10 ** (error_db / 10))
         return np.asarray(usual * 10 ** (_ROW_SLACK_DB / 10))

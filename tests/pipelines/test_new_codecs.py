@@ -24,6 +24,13 @@ def embeddings(model, day, rows=ROWS):
     return np.float32(random.normal(size=(rows, 2)) @ signs + random.normal(0, 0.02, (rows, WIDTH)))
 
 
+def spread(model, rows):
+    """Has more axes than `embeddings`, so that few rows lie near the centre."""
+    random = np.random.default_rng(model)
+    axes = np.linalg.qr(random.normal(size=(WIDTH, WIDTH)))[0] * 0.7 ** np.arange(WIDTH)
+    return np.float32(random.normal(size=(rows, WIDTH)) @ axes.T)
+
+
 class Nightly:
     def __init__(self, folder, **keys):
         self.folder, self.values = folder, np.empty((0, WIDTH), np.float32)
@@ -140,6 +147,21 @@ def test_a_small_file_among_old_ones_is_stored_well(tmp_path):
     new = pool.add(1, 100, "b.parquet")
     assert (codec_count(metadata := pool.build()), metadata.pool.segments) == ([2], 1)
     assert min(pool.decibels(new), pool.decibels(slice(5000))) > 35
+
+
+def test_a_twentieth_of_a_segment_gets_a_codec_or_under_codecs_from_stops_the_build(tmp_path):
+    pool = Nightly(tmp_path)
+    pool.values = np.concatenate([spread(0, 5850), spread(1, 150)])
+    for day, rows in enumerate(np.split(np.arange(6000), 2)):
+        table = {"id": rows, "x": list(pool.values[rows])}
+        write_table(tmp_path / f"data/day={day}/a.parquet", table)
+        if not day:
+            pool.build(output=tmp_path / "first")
+        metadata = pool.build()
+    assert codec_count(metadata) == [2]
+    assert min(map(pool.decibels, np.s_[3000:5850, 5850:])) > 25
+    with pytest.raises(QualityError, match="unfit_rows"):
+        pool.build(output=tmp_path / "other", codecs_from=tmp_path / "first", mix={})
 
 
 def test_held_out_rows_are_never_fitted_on(tmp_path):

@@ -10,10 +10,17 @@ from packmix.kernels.arrays import Counts, Floats, Keys
 from packmix.kernels.splitmix import combine
 from packmix.mixing.hashing import named_key
 from packmix.quantize.feature import FittedGroup
-from packmix.quantize.fitting.fit import fit_group
-from packmix.quantize.fitting.refit import as_refitted, better_codec, limit_notice, unfit_notice
+from packmix.quantize.fitting.fit import fit_group, fit_statistics
+from packmix.quantize.fitting.refit import (
+    as_refitted,
+    better_codec,
+    limit_notice,
+    unfit_notice,
+    with_missing_code,
+)
 from packmix.quantize.fitting.statistics import GroupStatistics
 from packmix.quantize.groups import FeatureGroup
+from packmix.quantize.quality.counts import split_and_source
 from packmix.quantize.quality.misfit import (
     Errors,
     count_inexact,
@@ -21,16 +28,22 @@ from packmix.quantize.quality.misfit import (
     misfit,
     no_longer_lossless,
 )
+from packmix.quantize.quality.segments import decode_samples
 from packmix.quantize.summaries.sample import Sample
 from packmix.quantize.values import Origin, read_values
 from packmix.schemas.limits import MAX_CODECS
 from packmix.schemas.notices import check_harm
-from packmix.schemas.stored.metadata import Notice
+from packmix.schemas.stored.metadata import SEGMENTS_FOLDER, Notice, can_decode, codec_fingerprints
+from packmix.storage.builds.files import read_file
+from packmix.storage.builds.segments import read_records, segment_of
 from packmix.storage.builds.writers import rank_states
 
 from . import held
-from .intake import Rows
+from .intake import Rows, find_uncoded
 from .shared import SharedPool
+
+# Of stored segments' samples, to make up for a held segment's few rows.
+_STAND_IN_VALUES = 1 << 22
 
 
 class _TooFewRowsError(Exception):
@@ -66,6 +79,20 @@ def _settle(
     pool: SharedPool, group: FeatureGroup, own: Sequence[Rows], is_last: bool, own_name: str
 ) -> Notice | None:
     name, job = group.name, pool.job
+    # A batch that came before the codecs were known could not be refused for a missing value.
+    while _has_uncoded(current := pool.fitted(name), own):
+        if pool.catch_up():
+            continue
+        if len(current.members) >= MAX_CODECS:
+            break
+        rows = _rows_to_fit(pool, own, is_last, own_name, of_any_codec=True)
+        (statistics,) = _gather(pool, [with_missing_code(group, current)], rows)
+        if is_last and not group.label_column:
+            statistics.add_matrix(_stored_train_rows(pool, name))
+        added = fit_statistics(statistics.group, statistics.finish())
+        check_harm(added.notices, job.accept)
+        if pool.add_codec(added):
+            break
     while (sample := _unfit_sample(pool, current := pool.fitted(name), own)) is not None:
         if pool.catch_up():
             continue
@@ -86,6 +113,27 @@ def _settle(
     return None
 
 
+def _has_uncoded(fitted: FittedGroup, own: Sequence[Rows]) -> bool:
+    parts = ((part.batch, rows.name_row) for rows in own for part in rows.parts)
+    return any(find_uncoded(fitted, read_values(fitted.group, *each)) for each in parts)
+
+
+def _stored_train_rows(pool: SharedPool, group: str) -> Floats:
+    """Returns some of the unpacked rows that packed segments keep to measure their loss."""
+    output, train, codecs = pool.output, pool.job.train_split, pool.pool_layout.codecs
+    names = {segment_of(output.relative(file.uri)) for file in (output / SEGMENTS_FOLDER).list()}
+    rows = np.empty((0, width := codecs[group].codec.width), np.float32)
+    for record in filter(None, read_records(output, sorted(filter(None, names)))):
+        is_ours = can_decode(codec_fingerprints(codecs), record.codecs)
+        if is_ours and record.sample and train in record.splits:
+            sample = decode_samples(read_file(output, record.sample), codecs)[group]
+            is_train = split_and_source(sample.strata)[0] == record.splits.index(train)
+            rows = np.concatenate([rows, sample.rows[is_train, :width]])
+        if rows.size >= _STAND_IN_VALUES:
+            break
+    return rows
+
+
 def _unfit_sample(pool: SharedPool, fitted: FittedGroup, own: Sequence[Rows]) -> Floats | None:
     """Returns a sample of the train rows, if they seem not to fit."""
     sample, seen = Sample(judged_rows(fitted.codec.width)), 0
@@ -103,11 +151,12 @@ def _unfit_sample(pool: SharedPool, fitted: FittedGroup, own: Sequence[Rows]) ->
 
 
 def _rows_to_fit(
-    pool: SharedPool, own: Sequence[Rows], is_last: bool, own_name: str
+    pool: SharedPool, own: Sequence[Rows], is_last: bool, own_name: str, of_any_codec: bool = False
 ) -> Iterator[Rows]:
     """Adds the rows that are held for want of this same codec, by any rank."""
     found, size = held.held_segments(pool.output), sum(rows.train_bytes for rows in own)
-    found = {n: s for n, s in found.items() if s.codecs == pool.codec_count and n != own_name}
+    found.pop(own_name, None)
+    found = {n: s for n, s in found.items() if of_any_codec or s.codecs == pool.codec_count}
     ranks = [state for state in rank_states(pool.output) if state.scope == pool.scope]
     # Each rank's in turn. A pipeline's segments are in no state until its end.
     names = itertools.chain(*itertools.zip_longest(*(state.segments for state in ranks)))

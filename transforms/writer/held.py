@@ -62,7 +62,8 @@ def read_held(pool: SharedPool, segment: HeldSegment) -> tuple[int, Iterator[Row
     about = json.loads(stream.schema.metadata[b"packmix"])
 
     def origin(_: int) -> str:
-        return f"{about['origin']}, or one soon after it"
+        return f"{about['origin'].removeprefix('the batch from ')}, or one soon after it"
 
     batches = (batch.replace_schema_metadata() for batch in stream)
-    return about["seed"], (take_in(each, pool.layout, pool.codecs, origin) for each in batches)
+    # These rows were accepted, so it is the codecs that must suit them.
+    return about["seed"], (take_in(each, pool.layout, None, origin) for each in batches)

@@ -16,7 +16,7 @@ from packmix.planning.stored_codecs import Codecs
 from packmix.quantize.codec import NoMissingCodeError
 from packmix.quantize.feature import FittedGroup
 from packmix.quantize.groups import FeatureGroup
-from packmix.quantize.values import read_values
+from packmix.quantize.values import Values, read_values
 from packmix.schemas.errors import InputError
 from packmix.schemas.notices import is_accepted
 from packmix.schemas.reserved import POSITION
@@ -119,14 +119,21 @@ def _check_values(
                 "would load as an ordinary number. If the model overflows in float16, run it in "
                 "bfloat16; if that is padding, pass `mask`; or add `accept: [infinite_values]`"
             )
-    if fitted and values.missing is not None:
+    if fitted and (found := find_uncoded(fitted, values)):
+        raise InputError(
+            f"column {group.label(found[1])!r} has a null or NaN in "
+            f"{origin(int(owners[found[0]]))}, and its codec has no code for that; "
+            "fill it in, or write with `missing: reserve` or `missing: impute` from the start"
+        )
+
+
+def find_uncoded(fitted: FittedGroup, values: Values) -> tuple[int, int] | None:
+    """Returns the row and feature of a missing value that none of the codecs has a code for."""
+    if values.missing is not None:
         # One row for each feature that is missing anywhere.
         rows = np.unique(values.missing.argmax(axis=0)[values.missing.any(axis=0)])
         try:
-            fitted.codec.encode_matrix(matrix[rows])
+            fitted.codec.encode_matrix(values.matrix[rows])
         except NoMissingCodeError as error:
-            raise InputError(
-                f"column {group.label(error.feature)!r} has a null or NaN in "
-                f"{origin(int(owners[rows[error.row]]))}, and its codec has no code for that; "
-                "fill it in, or write with `missing: reserve` or `missing: impute` from the start"
-            ) from None
+            return int(rows[error.row]), error.feature
+    return None

@@ -13,7 +13,7 @@ from packmix import QualityError, Writer
 from packmix.transforms import WritePool
 from packmix.transforms.writer import fitting
 from tests.helpers import run_cli
-from tests.pipelines.test_new_codecs import codec_count, embeddings, kinds
+from tests.pipelines.test_new_codecs import codec_count, embeddings, kinds, spread
 
 from .test_write_pool import local_pipeline
 
@@ -119,3 +119,57 @@ def test_at_the_limit_it_goes_on_and_says_so(job, monkeypatch):
             write(writer, model, range(3))
     assert codec_count(writer.metadata) == [2]
     assert "codec_limit" in kinds(writer.metadata)
+
+
+def loaded(job, split="train"):
+    rows = packmix.open(job["output"]).to_arrow(split).read_all().sort_by("row")
+    return np.array(rows["x"].to_pylist())
+
+
+def decibels(found, expected):
+    return 10 * np.log10(np.nanvar(expected) / np.nanmean(np.square(found - expected)))
+
+
+@pytest.mark.parametrize("new", [100, 600])
+def test_a_new_model_in_the_last_rows_of_a_window_gets_a_codec(job, new):
+    values = np.concatenate([spread(0, 8000 - new), spread(1, new)])
+    with Writer(job) as writer:
+        for rows in np.split(np.arange(8000), 2):
+            writer.write({"x": values[rows], "row": rows})
+    assert codec_count(writer.metadata) == [2]
+    found = loaded(job)
+    assert min(decibels(found[at], values[at]) for at in np.s_[:4000, 4000:-new, -new:]) > 25
+
+
+@pytest.mark.parametrize("kind", ["plain", "heavy tails", "first tokens"])
+def test_unchanged_rows_keep_one_codec_although_some_always_lose_more(job, kind):
+    random, values = np.random.default_rng(0), spread(0, 12_000)
+    if kind == "heavy tails":
+        values *= random.lognormal(0, 1.5, (len(values), 1))
+    elif kind == "first tokens":
+        values[::100] = 30 * random.normal(size=16) + random.normal(size=(120, 16))
+    with Writer(job) as writer:
+        for part in np.split(values, 4):
+            writer.write({"x": part})
+    assert codec_count(writer.metadata) == [1]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "split", "has_small_rank"),
+    [("auto", "valid", False), ("auto", "train", True), ("pca", "valid", True)],
+)
+def test_a_nan_that_came_before_the_codec_is_stored_and_costs_other_rows_nothing(
+    job, scheme, split, has_small_rank
+):
+    job |= {"pack": [{"columns": ["x"], "bits": 4, "scheme": scheme}], "split": {"column": "part"}}
+    values, count = embeddings(0, 0, 3005), 3000 if has_small_rank else 400
+    few = values[-5:]
+    few[3, 2] = np.nan
+    for rank, rows, part in ((1, np.arange(3000, 3005), split), (0, np.arange(count), "train")):
+        with Writer(job, rank=rank, world_size=2) as writer:
+            writer.write({"x": values[rows], "row": rows, "part": part})
+    np.testing.assert_allclose(loaded(job, split)[-5:], few, atol=0.5)
+    with Writer(job, "later") as writer:
+        writer.write({"x": values[:400], "row": 4000 + np.arange(400), "part": "train"})
+    found = loaded(job)
+    assert min(decibels(found[at], values[:400]) for at in np.s_[:400, -400:]) > 40
