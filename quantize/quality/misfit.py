@@ -103,12 +103,15 @@ def misfit(feature: FittedGroup, rows: Floats, tolerated: Accuracy | None = None
 
 def far_minority(feature: FittedGroup, rows: Floats) -> Bools:
     """Marks the vectors that lose far more than the rest, if the fit's own had far fewer such."""
-    falls, usual = [], 0.0
+    parts, usual = [], 0.0
     for part in np.array_split(rows, len(rows) // (4 * judged_rows(rows.shape[1])) or 1):
-        falls.append(_falls(feature, errors := Errors.of(feature.codec, part)))
+        parts.append(_falls(feature, errors := Errors.of(feature.codec, part)))
         usual += _usual_by_row(feature)[errors.tags, 2].sum()
-    is_far = _far(np.concatenate(falls))
-    return np.asarray(is_far & (is_far.sum() > _FAR_TIMES * usual))
+    is_far = _far(falls := np.concatenate(parts))
+    if is_far.sum() <= _FAR_TIMES * usual:
+        return np.zeros(len(rows), bool)
+    # Even a few of the old kind, far by chance, would cost a fit on the new kind several dB.
+    return np.asarray(is_far & (falls > np.median(falls[is_far]) / 2))
 
 
 def _usual_by_row(feature: FittedGroup) -> Doubles:

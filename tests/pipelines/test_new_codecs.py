@@ -24,11 +24,11 @@ def embeddings(model, day, rows=ROWS):
     return np.float32(random.normal(size=(rows, 2)) @ signs + random.normal(0, 0.02, (rows, WIDTH)))
 
 
-def spread(model, rows):
+def spread(model, rows, width=WIDTH, decay=0.7):
     """Has more axes than `embeddings`, so that few rows lie near the centre."""
     random = np.random.default_rng(model)
-    axes = np.linalg.qr(random.normal(size=(WIDTH, WIDTH)))[0] * 0.7 ** np.arange(WIDTH)
-    return np.float32(random.normal(size=(rows, WIDTH)) @ axes.T)
+    axes = np.linalg.qr(random.normal(size=(width, width)))[0] * decay ** np.arange(width)
+    return np.float32(random.normal(size=(rows, width)) @ axes.T)
 
 
 class Nightly:

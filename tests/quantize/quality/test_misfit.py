@@ -7,10 +7,10 @@ import pytest
 
 from packmix.quantize.codec import NoMissingCodeError
 from packmix.quantize.feature import FittedGroup
-from packmix.quantize.quality.misfit import misfit
+from packmix.quantize.quality.misfit import far_minority, misfit
 from packmix.quantize.summaries.drift import DriftBaseline
 from packmix.quantize.summaries.ordered import OrderedSample
-from tests.pipelines.test_new_codecs import embeddings
+from tests.pipelines.test_new_codecs import embeddings, spread
 from tests.quantize.support import fit, vectors
 
 
@@ -23,6 +23,15 @@ def test_another_model_or_scale_is_suspected_and_more_of_the_same_is_not(is_old_
     fitted, same = FittedGroup.from_bytes(fitted.to_bytes()), embeddings(0, 1)
     assert misfit(fitted, same) == 0
     assert min(misfit(fitted, rows) for rows in (embeddings(1, 1), same * 30, same / 1000)) > 1
+
+
+def test_a_far_minority_is_told_from_the_old_rows_that_are_far_by_chance():
+    old, new = spread(0, 30_000, 128, 0.94), spread(1, 2000, 128, 0.94)
+    fitted = fit(vectors(old[:8000]), bits=3, scheme="pca")
+    rows = np.concatenate([old[8000:], new])
+    order = np.random.default_rng(0).permutation(len(rows))
+    assert sorted(order[far_minority(fitted, rows[order])]) == list(range(22_000, 24_000))
+    assert not far_minority(fitted, old).any()
 
 
 def test_a_missing_value_goes_to_a_codec_that_has_a_code_for_it():
