@@ -23,7 +23,7 @@ from .levels import share_code_bits
 from .metric import Metric
 from .wide import WideRows, without_leading_axes
 
-# Past this, a product of small rotations is tried, and one basis is too slow to fit many times.
+# Past this, a product of small rotations is tried, and one basis only with the same centres.
 WIDE = 1024
 _HELD_SHARE = 1 / 8
 _ROWS_PER_CENTRE = 16
@@ -71,7 +71,7 @@ class CoderDesigner:
             clusters = _most_promising(list(options), rest, held)
             trials = [self._product(clusters, rest, held)]
             if rows.shape[1] <= MAX_PCA_WIDTH:
-                trials += self._whole_bases(clusters, rest, held, None)
+                trials += self._whole_bases(clusters, rest, held, rows)
         best = min(trials, key=by_score)
         return best.finish(), best.error
 
@@ -132,9 +132,9 @@ class CoderDesigner:
         return _Trial(error / worth, error, lambda: coder)
 
     def _whole_bases(
-        self, clusters: Clusters, rest: Floats, held: Floats, every: Floats | None
+        self, clusters: Clusters, rest: Floats, held: Floats, every: Floats
     ) -> Iterator[_Trial]:
-        """The one that wins is fitted again on `every` row, if they are given."""
+        """The one that wins is fitted again on `every` row."""
         layout = self.layout
 
         def basis_of(clusters: Clusters, rows: Floats) -> Basis:
@@ -151,7 +151,7 @@ class CoderDesigner:
         held_out = held_out_stats(basis, clusters.residuals(held, layout.varied))
         for bits in self._gain_lengths(clusters, held_out):
             trial = self._trial(layout.coder(clusters, basis, held_out, bits), clusters, held)
-            yield trial if every is None else trial._replace(finish=partial(refit, every, bits))
+            yield trial._replace(finish=partial(refit, every, bits))
 
     def _product(self, clusters: Clusters, rest: Floats, held: Floats) -> _Trial:
         """A few axes take the row's first bytes, and a product of small rotations the others."""
