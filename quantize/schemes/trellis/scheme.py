@@ -95,11 +95,9 @@ def _usual_blocks(
         return stats.sample[:0]
     frames = finite_rows(stats.blocks.reshape(-1, stats.width), stats.extremes) / divisors
     blocks = frames.reshape(len(stats.blocks), -1)
-    return (
-        blocks[~size.resize(frames).changed.reshape(len(blocks), -1).any(axis=1)]
-        if size
-        else blocks
-    )
+    if size is None:
+        return blocks
+    return blocks[~size.resize(frames).changed.reshape(len(blocks), -1).any(axis=1)]
 
 
 def _felt_scales(stats: FitStatistics) -> Floats | None:

@@ -70,7 +70,8 @@ class WideRows:
                 # Constants take no part, and so decode exactly.
                 stage *= self.varies[_groups(width, size, inner)].reshape(-1, inner, 1, size)
             stages.append(stage)
-            _turn(rows, [stage]), _turn(held, [stage])
+            for each in (rows, held):
+                _turn(each, [stage])
         weights = self.metric.along(lambda gradients: _turn(gradients.copy(), stages))
         return Rotated(tuple(stages), _mean_squares(rows), weights)
 
@@ -96,9 +97,10 @@ class WideRows:
         components = held @ axes.T
         price = _DB_PER_PRODUCT * np.clip(len(spreads) / _CACHED_WIDTH, 1, _MOST_SLOWING)
         sizes, trials = new_variances(components, fitted), []
+        is_coded = variances * weights >= water
         for count in (count for count in _AXIS_COUNTS if count <= len(axes)):
             left = _mean_squares(held - components[:, :count] @ axes[:count])
-            is_coded = variances * weights >= water
+            # An axis takes the bits that bring its error down to what is left along it.
             floor = max(float(left[is_coded].mean()) if is_coded.any() else 1, UNIT_ERRORS[-1])
             bits = int(np.rint(np.log2(sizes[:count] / floor) / 2 + 0.3).clip(0, 12).sum())
             error = _least_error(left * coded_for * weights, self.bits - bits)
@@ -110,9 +112,8 @@ class WideRows:
             _turn(axes[:count] * each, back) * self.varies for each in (scales, 1 / scales)
         )
         fitted, tolerance = fitted[:count] / floor, floor / float(np.mean(1 / coded_for))
-        return Basis(
-            axes[None], duals[None], fitted[None], fitted, tolerance, float(left @ coded_for)
-        ), bits
+        left_over = float(left @ coded_for)
+        return Basis(axes[None], duals[None], fitted[None], fitted, tolerance, left_over), bits
 
     def _stage_shapes(self) -> list[tuple[int, int]]:
         """Returns sizes and strides: along each axis, and along those that a flat row may hide."""
@@ -159,9 +160,8 @@ def _mean_squares(rows: Floats) -> Doubles:
 def _least_error(variances: Doubles, bits: int) -> float:
     ordered = np.sort(variances)[::-1]
     lengths = share_code_bits(ordered, max(bits, 0))
-    return float(
-        ordered[: len(lengths)] @ UNIT_ERRORS[lengths] + ordered[len(lengths) :].sum() or 1
-    )
+    error = ordered[: len(lengths)] @ UNIT_ERRORS[lengths] + ordered[len(lengths) :].sum()
+    return float(error or 1)
 
 
 def _groups(width: int, size: int, inner: int) -> Counts:
@@ -186,9 +186,8 @@ def _fit_stage(rows: Floats, groups: Counts) -> Floats:
 def _stage_gain(rows: Floats, held: Floats, size: int, inner: int, water: float) -> float:
     """Returns the decibels that a stage would gain, less what its work costs."""
     groups = _groups(rows.shape[1], size, inner)
-    groups = groups[
-        np.sort(np.random.default_rng(0).permutation(len(groups))[: _TRIAL_VALUES // size])
-    ]
+    chosen = np.random.default_rng(0).permutation(len(groups))[: _TRIAL_VALUES // size]
+    groups = groups[np.sort(chosen)]
     before = np.ascontiguousarray(_grouped(held[:_TRIAL_ROWS], groups))
     after = _fit_stage(rows[:_TRIAL_ROWS], groups) @ before
     logs = [np.log10(np.square(each).mean(axis=2) + water).mean() for each in (before, after)]
