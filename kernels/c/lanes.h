@@ -115,9 +115,11 @@ INLINE void store_lanes(const Lanes *given, ptrdiff_t count, ptrdiff_t width, fl
         Lanes tile[STORED_FOURS][4];
         for (ptrdiff_t part = 0; part < fours; part++)
             transpose_fours(given + at + 4 * part, tile[part]);
-        for (ptrdiff_t lane = 0; lane < count; lane++)
+        for (ptrdiff_t lane = 0; lane < count; lane++) {
+            Four *out = (Four *)(rows + lane * width + at);
             for (ptrdiff_t part = 0; part < fours; part++)
-                ((Four *)(rows + lane * width + at))[part] = ((Four *)&tile[part][lane % 4])[lane / 4];
+                out[part] = ((Four *)&tile[part][lane % 4])[lane / 4];
+        }
         at += 4 * fours;
     }
     for (; at < width; at++)
@@ -138,8 +140,9 @@ INLINE Lanes round_lanes(Lanes values) {
 /* Returns `table[places]`, of `size` entries. It may read the first LANE_TABLE of any table. */
 INLINE Lanes look_up_lanes(const float *table, int size, LaneBits places) {
 #if VECTOR_BYTES == 64
-#define PAIR(at) \
-    _mm512_permutex2var_ps(_mm512_loadu_ps(table + at), (__m512i)places, _mm512_loadu_ps(table + at + 16))
+#define PAIR(at)                                                         \
+    _mm512_permutex2var_ps(_mm512_loadu_ps(table + at), (__m512i)places, \
+                           _mm512_loadu_ps(table + at + 16))
     if (size <= 32) return PAIR(0);
     if (size <= 64)
         return _mm512_mask_blend_ps(_mm512_test_epi32_mask((__m512i)places, _mm512_set1_epi32(32)),

@@ -112,7 +112,7 @@ INLINE LaneInts search_paths(Lanes *values, const int32_t *places, Lanes inverse
     return best;
 }
 
-/* Sets a number of up to 32 bits, from that place on, in rows of words whose first bit is highest. */
+/* Sets a number of up to 32 bits, from that place on, in words whose first bit is highest. */
 INLINE void put_bits(LaneBits *words, uint64_t place, LaneBits number, int bits) {
     const int end = (int)(place % 32) + bits;
     if (end > 32) words[place / 32 + 1] |= number << (64 - end);
@@ -151,7 +151,8 @@ KERNEL(encode_trellis,
     const uint8_t *code_bits = DATA(5), *which = DATA(12);
     const uint16_t *neighbours = DATA(10);
     uint8_t *out = DATA(13);
-    const ptrdiff_t rows = SIZE('r'), count = SIZE('n'), bytes = SIZE('b'), word_count = bytes / 4 + 1;
+    const ptrdiff_t rows = SIZE('r'), count = SIZE('n'), bytes = SIZE('b');
+    const ptrdiff_t word_count = bytes / 4 + 1;
     const int gain_bits = check_trellis(code_bits, count, NUMBER(4), SIZE('g'), SIZE('l'), bytes);
     REQUIRE(gain_bits >= 0 && SIZE('e') == SIZE('g') - 1 && SIZE('f') == 4);
     const int head_bits = (int)NUMBER(4);
@@ -180,8 +181,8 @@ KERNEL(encode_trellis,
         const float *weights = (const float *)DATA(2) + which[first] * count;
         load_lanes((const float *)DATA(0) + first * stages.width, abreast, stages.width, values);
         rotate_in_stages(&stages, values);
-        const LaneInts gains =
-            choose_gains(values, stages.places, scales, DATA(6), count, DATA(7), DATA(8), SIZE('e'));
+        const LaneInts gains = choose_gains(values, stages.places, scales, DATA(6), count, DATA(7),
+                                            DATA(8), SIZE('e'));
         Lanes inverse;
         for (int lane = 0; lane < LANES; lane++) inverse[lane] = inverse_gains[gains[lane]];
         const LaneInts states = search_paths(values, stages.places, inverse, code_bits, weights,
