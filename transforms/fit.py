@@ -37,6 +37,7 @@ from packmix.storage.filesystems.location import Location
 
 from .artifacts import StagedArtifact, stage_artifact
 from .elements import as_batches
+from .graph import runs_here
 from .manifest import check_draft
 from .memory import release_spare_memory
 from .merge import JoinByPosition, MergeInTree, Part
@@ -129,10 +130,12 @@ def _gather(
         settings = replace(settings, has_held_out_rows=False)
     monitor, staged = workers.monitor, stage_artifact(settings, workers, batches.pipeline)
     folder = workers.staging_folder
+    # Here there is only the last merge, whose result is not shuffled again.
+    merge = partial(_merge_seen, monitor, None if runs_here(batches.pipeline) else folder)
     return (
         as_batches(batches, owner)
         | "Observe" >> beam.ParDo(_Observe(staged, monitor, folder)).with_output_types(Part)
-        | MergeInTree(partial(_merge_seen, monitor, folder), _FAN_IN, settings.tasks)
+        | MergeInTree(merge, _FAN_IN, settings.tasks)
         | "Conclude" >> beam.Map(_conclude, staged, conclude, monitor, folder)
         | JoinByPosition(even_if_empty=not settings.train_rows)
         | "Check" >> beam.Map(_refuse_no_rows, bool(settings.groups or settings.specs), monitor)
