@@ -53,4 +53,4 @@ def read_gradients(group: FeatureGroup) -> Floats | None:
             "check that the loss depends on these values"
         )
     chosen = np.sort(np.random.default_rng(0).permutation(real)[: _MOST_VALUES // width])
-    return as_float32(rows[chosen] / sizes[chosen].max())
+    return as_float32(rows[chosen].astype(np.float64) / sizes[chosen].max())
