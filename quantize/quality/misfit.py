@@ -26,6 +26,8 @@ FEWEST_ROWS, _FEWEST_SAMPLED = 32, 8
 _WORSE_DB, _FAR_WORSE_DB = 2.0, 9.0
 # Some of the vectors do not fit if this many times the usual share of them have lost far more.
 _FAR_TIMES = 2
+# Narrower rows often lose far more by chance, and a codec of their own would always suit those.
+_LEAST_FAR_WIDTH = 8
 # Counts as usual too, so that a few strays among many rows never get a codec.
 _STRAY_SHARE = 0.002
 # So that one lossless row, or one that is all error, does not decide a mean.
@@ -108,7 +110,7 @@ def far_minority(feature: FittedGroup, rows: Floats) -> Bools:
         parts.append(_falls(feature, errors := Errors.of(feature.codec, part)))
         usual += _usual_by_row(feature)[errors.tags, 2].sum()
     is_far = _far(falls := np.concatenate(parts))
-    if is_far.sum() <= _FAR_TIMES * usual:
+    if is_far.sum() <= _FAR_TIMES * usual or rows.shape[1] < _LEAST_FAR_WIDTH:
         return np.zeros(len(rows), bool)
     # Even a few of the old kind, far by chance, would cost a fit on the new kind several dB.
     return np.asarray(is_far & (falls > np.median(falls[is_far]) / 2))

@@ -49,8 +49,8 @@ def test_tune_predicts_a_build_writes_nothing_and_feeds_the_report(tmp_path):
     assert points[3]["output_bytes"] - points[2]["output_bytes"] == pytest.approx(1500, rel=0.15)
 
     (curve := tmp_path / "curve.json").write_text(printed, encoding="utf-16")
-    assert "Signal in dB" not in report_of(job)
-    assert "Signal in dB" in report_of(job, "--curve", curve)
+    assert "signal in dB" not in report_of(job)
+    assert "signal in dB" in report_of(job, "--curve", curve)
     for text, message in ((printed.replace('"x"', '"y"'), "no curve of"), ("bits", "no curves")):
         curve.write_text(text)
         refused = run_cli("report", job["output"], "--curve", curve)
@@ -66,7 +66,7 @@ def test_a_failed_gate_names_the_bits_that_bits_auto_then_takes(tmp_path):
     assert metadata.features["x"].bits == 5
     assert 21 < measured(job) < 21 + 6
     assert {(p.bits, p.passes) for p in metadata.features["x"].curve} >= {(4, False), (5, True)}
-    assert "Signal in dB" in report_of(job)
+    assert "signal in dB" in report_of(job)
 
 
 def test_bits_auto_needs_a_limit(tmp_path):
