@@ -122,4 +122,7 @@ def main(module, path, folder):
 
 
 if __name__ == "__main__":
+    # Python 3.11 hangs a forked child if a native thread was just then asking for the GIL, as
+    # gloo's may be after a collective call. A pause lets it finish.
+    os.register_at_fork(before=lambda: time.sleep(0.02))
     main(*sys.argv[1:])
